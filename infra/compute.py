@@ -1,0 +1,60 @@
+"""Where and in what precision models run."""
+
+import functools
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from infra.errors import UsageError, notify
+from infra.flags import Size
+from kernels.select import KernelUnavailable, select_logprobs
+from model import Transformer
+
+
+@dataclass(frozen=True)
+class Compute:
+    """Device and precision."""
+
+    device: str = "auto"  # cpu, cuda or cuda:N; auto takes a GPU if there is one.
+    # Of matrix products; auto is bfloat16 on a GPU. Trained weights and losses stay float32.
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    # The fused log-probability kernel; auto takes Triton on a GPU, after checking it.
+    kernels: Literal["auto", "triton", "torch"] = "auto"
+    micro_batch_tokens: Size = 2048  # Tokens per pass: changes memory and speed, never the result.
+
+    def __post_init__(self) -> None:
+        kind, _, index = self.device.partition(":")
+        if self.device not in ("auto", "cpu", "cuda") and not (kind == "cuda" and index.isdigit()):
+            raise UsageError(f"--device {self.device} is unknown; use auto, cpu, cuda or cuda:N")
+        if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
+            raise UsageError(
+                f"--device {self.device}: torch sees {torch.cuda.device_count()} GPUs; "
+                "use --device cpu, or install a GPU build of torch"
+            )
+
+    @property
+    def torch_device(self) -> torch.device:
+        if self.device == "auto":
+            return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        return torch.device(self.device)
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        if self.dtype != "auto":
+            return getattr(torch, self.dtype)
+        on_gpu = self.torch_device.type == "cuda"
+        fast = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if fast else torch.float32
+
+    @functools.cached_property
+    def fused_logprobs(self):  # type: ignore[no-untyped-def]
+        try:
+            return select_logprobs(self.kernels, self.torch_device, self.torch_dtype, notify)
+        except KernelUnavailable as error:
+            raise UsageError(f"--kernels {self.kernels}: {error}") from error
+
+    def apply(self, model: Transformer) -> Transformer:
+        """Give a model this precision and these kernels."""
+        model.compute_dtype, model.fused_logprobs = self.torch_dtype, self.fused_logprobs
+        return model

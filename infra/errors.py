@@ -1,0 +1,14 @@
+"""The one error that users are meant to see, and the one way to warn them."""
+
+import sys
+
+from tqdm import tqdm
+
+
+class UsageError(Exception):
+    """Bad input. The message names the place, the cause and the fix; scripts exit 2 with it."""
+
+
+def notify(message: str) -> None:
+    """Print a note on stderr without tearing a progress bar."""
+    tqdm.write(message, file=sys.stderr)

@@ -1,0 +1,131 @@
+"""Score responses, or each of their steps, with a reward model."""
+
+import functools
+from collections.abc import Sequence
+from os.path import commonprefix
+
+import torch
+from torch import Tensor
+
+from data import Sample
+from infra.compute import Compute
+from infra.encode import encode_responses, step_ends
+from infra.errors import UsageError, notify
+from infra.reward_function import Completion, checked
+from infra.tokenizer import Tokenizer, load_tokenizer
+from infra.weights import check_model, load_scalar
+from model import Transformer, infer
+
+
+class _ScalarModel:
+    """A frozen model with a scalar head: checked now, loaded on first use."""
+
+    def __init__(self, name: str, policy_tokenizer: Tokenizer | None, compute: Compute) -> None:
+        self.name, self._compute = name, compute
+        self._config = check_model(name, head="scalar")
+        self.tokenizer = load_tokenizer(name)
+        self.reads_policy_ids = bool(
+            policy_tokenizer and policy_tokenizer.same_vocabulary(self.tokenizer)
+        )
+        self._warned = False
+
+    @functools.cached_property
+    def network(self) -> Transformer:
+        # Loading on first use must not shift the random numbers of a resumed run.
+        with torch.random.fork_rng(devices=[]):
+            return load_scalar(self.name, self._compute, trainable=False)
+
+    def logits(self, samples: Sequence[Sample], ends: Sequence[list[int]]) -> list[Tensor]:
+        """Per sample, the logit once the model has read `end` response tokens, for each end."""
+        fed, reads = [], []
+        for sample, own_ends in zip(samples, ends, strict=True):
+            # With a placeholder target at the end, value t is that after t response tokens: the
+            # same as an unshifted pass, and defined for an empty response too.
+            fed.append(Sample(self._known(sample.prompt), [*self._known(sample.response), 0]))
+            reads.append([len(self._known(sample.response[:end])) for end in own_ends])
+        longest = max(len(sample.prompt) + len(sample.response) - 1 for sample in fed)
+        if longest > self._config.max_positions and not self._warned:
+            self._warned = True
+            notify(
+                f"reward model {self.name} reads {longest} tokens, but was built for "
+                f"{self._config.max_positions}; its scores of long samples may mean little"
+            )
+        values = infer(self.network, fed, self._compute.micro_batch_tokens).value.cpu()
+        parts = values.split([sample.length for sample in fed])
+        return [part[read] for part, read in zip(parts, reads, strict=True)]
+
+    def _known(self, ids: list[int]) -> list[int]:
+        """A policy with a padded embedding can sample ids that stand for no text."""
+        return [token for token in ids if token < self._config.vocab_size]
+
+
+class RewardModel:
+    """The logit at a response's last token. Without the policy's tokenizer, it reads text."""
+
+    def __init__(self, name: str, tokenizer: Tokenizer | None, compute: Compute) -> None:
+        self.name, self._policy_tokenizer = name, tokenizer
+        self._model = _ScalarModel(name, tokenizer, compute)
+
+    def load(self) -> Transformer:
+        return self._model.network
+
+    def check(self, completion: Completion) -> None:
+        """Refuse a prompt that this model's template cannot render."""
+        self._sample(completion)
+
+    def __call__(self, completions: Sequence[Completion]) -> list[float | None]:
+        samples = [self._sample(completion) for completion in completions]
+        logits = self._model.logits(samples, [[len(sample.response)] for sample in samples])
+        try:
+            return checked(torch.cat(logits).tolist(), completions)
+        except ValueError as error:
+            raise UsageError(
+                f"reward model {self.name} returned {error}; check its weights"
+            ) from None
+
+    def _sample(self, completion: Completion) -> Sample:
+        policy, sample = self._policy_tokenizer, completion.sample
+        prompt, text, finished = completion.row["prompt"], completion.text, True
+        if policy and sample:
+            if self._model.reads_policy_ids:
+                return sample
+            finished = bool(sample.response) and sample.response[-1] in policy.stop_ids
+            if isinstance(prompt, str):  # decoded alone, sentencepiece drops its leading space
+                before = policy.decode(sample.prompt, skip_special=True)
+                whole = policy.decode(sample.prompt + sample.response, skip_special=True)
+                text = whole[len(commonprefix([before, whole])) :]
+        try:
+            return encode_responses(self._model.tokenizer, prompt, [text], add_eos=finished)[0]
+        except UsageError as error:
+            raise UsageError(
+                f"reward model {self.name} cannot read row {completion.index + 1}: {error}"
+            ) from error
+
+
+class StepScorer:
+    """A process reward model: one logit for each step of a response."""
+
+    def __init__(self, name: str, tokenizer: Tokenizer, compute: Compute, separator: str) -> None:
+        self._tokenizer, self._separator = tokenizer, separator
+        self._model = _ScalarModel(name, tokenizer, compute)
+        if not self._model.reads_policy_ids:
+            raise UsageError(
+                f"process reward model {name} has another vocabulary than the policy, so its "
+                "steps cannot be matched with the sampled tokens; train one from the policy's base"
+            )
+
+    def load(self) -> Transformer:
+        return self._model.network
+
+    def __call__(self, samples: Sequence[Sample]) -> list[tuple[list[int], Tensor]]:
+        """Per response: the tokens up to each step's end, and the logits [steps] there."""
+        if not samples:
+            return []
+        ends = [step_ends(self._tokenizer, s.response, self._separator) for s in samples]
+        logits = self._model.logits(samples, ends)
+        if not torch.cat(logits).isfinite().all():
+            raise UsageError(
+                f"process reward model {self._model.name} returned NaN or infinity; "
+                "check its weights"
+            )
+        return list(zip(ends, logits, strict=True))

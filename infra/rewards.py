@@ -1,0 +1,155 @@
+"""Turn `--reward` into functions, models and servers, and sum their scores."""
+
+import inspect
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from data import Example, Sample
+from infra.compute import Compute
+from infra.errors import UsageError
+from infra.flags import Positive, Size
+from infra.reward_client import RewardClient
+from infra.reward_function import Completion, RewardFunction, call_functions
+from infra.reward_model import RewardModel
+from infra.tasks import builtin_tasks, find_task
+from infra.tokenizer import Tokenizer
+
+_Reward = RewardFunction | RewardModel | RewardClient
+
+
+@dataclass(frozen=True)
+class RewardArgs:
+    """What scores a response."""
+
+    # One or more of: built-in task, task:function, file.py, file.py:function, http(s):// server,
+    # reward model. By default the task's own.
+    reward: tuple[str, ...] = ()
+    reward_weights: tuple[float, ...] = ()  # One per reward, 1 by default; 0 only logs a reward.
+    reward_timeout: Positive = 120.0  # Seconds that a reward server gets for one try.
+    reward_tries: Size = 4  # Tries per request before a failing reward server stops the run.
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Float32 on the CPU, for B responses."""
+
+    total: Tensor  # [B] the weighted sum; NaN where no reward applies
+    parts: dict[str, Tensor]  # [B] each reward's own, unweighted; NaN where it does not apply
+
+
+class Rewards:
+    """Every spec is checked at once; models load on first use.
+
+    `tokenizer` is the policy's. A reward server has none, and calls `score` with text.
+    """
+
+    def __init__(
+        self,
+        args: RewardArgs,
+        tokenizer: Tokenizer | None,
+        compute: Compute,
+        default: Sequence[str] = (),
+    ) -> None:
+        specs = args.reward or default
+        if not specs:
+            raise UsageError(f"nothing scores the responses; give --reward {_choices()}")
+        weights = args.reward_weights or (1.0,) * len(specs)
+        if len(weights) != len(specs) or not all(map(math.isfinite, weights)):
+            raise UsageError(
+                f"--reward-weights {' '.join(map(str, weights))} does not fit the rewards; "
+                f"give one finite number for each of the {len(specs)}"
+            )
+        self._weights, self._tokenizer = torch.tensor(weights, dtype=torch.float64), tokenizer
+        self._rewards: dict[str, _Reward] = {}
+        for spec in specs:
+            stem, reward = _resolve(spec, args, tokenizer, compute)
+            names = [stem, *(f"{stem}_{i + 2}" for i in range(len(specs)))]
+            self._rewards[next(name for name in names if name not in self._rewards)] = reward
+        self.models = [r.name for r in self._rewards.values() if isinstance(r, RewardModel)]
+        self.step = 0  # set by the caller; functions see it as trainer_state.global_step
+
+    def load(self) -> None:
+        """Load the reward models now."""
+        for reward in self._rewards.values():
+            if isinstance(reward, RewardModel):
+                reward.load()
+
+    def check(self, example: Example) -> None:
+        """Refuse a row that a function or a model cannot take, without loading any weights."""
+        completion = Completion(example.index, example.row, "", Sample(example.prompt, []))
+        for reward in self._rewards.values():
+            if not isinstance(reward, RewardClient):
+                reward.check(completion)
+
+    def __call__(self, examples: Sequence[Example], samples: Sequence[Sample]) -> Scores:
+        """Score responses, given the example of each."""
+        assert self._tokenizer is not None
+        decode = self._tokenizer.decode
+        completions = [
+            Completion(e.index, e.row, decode(s.response, skip_special=True), s)
+            for e, s in zip(examples, samples, strict=True)
+        ]
+        return self.score(completions)
+
+    def score(self, completions: Sequence[Completion]) -> Scores:
+        if not completions:
+            return Scores(torch.empty(0), {name: torch.empty(0) for name in self._rewards})
+        functions = [r for r in self._rewards.values() if isinstance(r, RewardFunction)]
+        returned = iter(call_functions(functions, completions, self.step))
+        lists = [
+            next(returned) if isinstance(reward, RewardFunction) else reward(completions)
+            for reward in self._rewards.values()
+        ]
+        values = [[math.nan if score is None else score for score in own] for own in lists]
+        parts = torch.tensor(values, dtype=torch.float64)  # [rewards, B]
+        total = (self._weights[:, None] * parts).nansum(dim=0).float()
+        if not total.isfinite().all():
+            raise UsageError("the sum of the rewards overflows float32; lower --reward-weights")
+        counted = parts[self._weights != 0] if self._weights.any() else parts
+        total[counted.isnan().all(dim=0)] = math.nan
+        return Scores(total, dict(zip(self._rewards, parts.float(), strict=True)))
+
+
+def _resolve(
+    spec: str, args: RewardArgs, tokenizer: Tokenizer | None, compute: Compute
+) -> tuple[str, _Reward]:
+    """A short name for the logs, and the reward."""
+    if spec.lower().startswith(("http://", "https://")):
+        return "server", RewardClient(spec, args.reward_timeout, args.reward_tries)
+    for source, _, name in [(spec, "", "reward"), spec.rpartition(":")]:
+        if module := find_task(source):
+            short = Path(source).stem if name == "reward" else name
+            return short, _function(spec, module, name)
+    if not spec or "/" not in spec and not Path(spec).expanduser().is_dir():
+        raise UsageError(f"--reward {spec} is unknown; give {_choices()}")
+    return Path(spec).name or "model", RewardModel(spec, tokenizer, compute)
+
+
+def _function(spec: str, module: ModuleType, name: str) -> RewardFunction:
+    function = getattr(module, name, None)
+    if not callable(function):
+        own = [
+            key
+            for key, value in inspect.getmembers(module, inspect.isfunction)
+            if value.__module__ == module.__name__
+            and not key.startswith("_")
+            and key not in ("rows", "prepare", "augment")
+        ]
+        raise UsageError(
+            f"--reward {spec}: {module.__file__} has no function `{name}`; define it"
+            + (f", or name one after a colon: {', '.join(own)}" if own else "")
+        )
+    return RewardFunction(spec, function, module.__file__ or "")
+
+
+def _choices() -> str:
+    return (
+        f"a built-in task ({', '.join(builtin_tasks())}), file.py:function, an http(s):// server, "
+        "or a reward model (a folder or owner/name)"
+    )

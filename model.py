@@ -1,0 +1,450 @@
+"""Llama and Mistral from scratch: the network, its two heads, and generation with a KV cache.
+
+Shapes: T tokens in a packed batch, n targets, P prompts, G responses per prompt, B responses,
+H query heads, K key/value heads, R = H / K, D head size, V vocabulary.
+Modules carry Hugging Face's names, so that checkpoints load as they are.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Literal, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from annotated_types import Ge, Gt, Le
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from data import Batch, Sample, micro_batches, pack
+from kernels.logprobs import torch_logprobs
+
+
+@dataclass(frozen=True)
+class Rope:
+    kind: Literal["default", "linear", "llama3", "yarn"] = "default"
+    theta: float = 10000.0
+    factor: float = 1.0  # how much the context was stretched
+    original_len: int = 0  # the context before that
+    # llama3 and yarn: pairs that turn fewer times than `slow_turns` within the original context
+    # are slowed by `factor`, those above `fast_turns` are kept, and those between are blended.
+    slow_turns: float = 1.0
+    fast_turns: float = 32.0
+    truncate: bool = True  # yarn: round the blend's ends outward
+    scale: float = 1.0  # yarn: multiplies cos and sin
+
+
+@dataclass(frozen=True)
+class Config:
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    max_positions: int = 2048
+    norm_eps: float = 1e-6
+    rope: Rope = Rope()
+    window: int | None = None  # a token sees this many positions, its own included
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    tied: bool = False  # the output head is the embedding
+
+
+# Positions and attention
+
+
+def rope_frequencies(rope: Rope, dim: int, device: torch.device) -> Tensor:
+    """Radians per position for each pair of dimensions: [D/2] (Su et al. 2021)."""
+    pair = torch.arange(dim // 2, device=device, dtype=torch.float32)
+    frequency = 1 / rope.theta ** (2 * pair / dim)
+    if rope.kind == "llama3":  # blend by the number of turns
+        turns = rope.original_len * frequency / (2 * math.pi)
+        slowed = (rope.fast_turns - turns) / (rope.fast_turns - rope.slow_turns)
+    elif rope.kind == "yarn":  # blend by the pair's index (Peng et al. 2023)
+        first, last = (
+            dim / 2 * math.log(rope.original_len / (2 * math.pi * turns), rope.theta)
+            for turns in (rope.fast_turns, rope.slow_turns)
+        )
+        if rope.truncate:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, dim - 1)
+        slowed = (pair - first) / ((last - first) or 1e-3)
+    else:
+        return frequency / rope.factor
+    return torch.lerp(frequency, frequency / rope.factor, slowed.clamp(0, 1))
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn each pair (i, i + D/2) of x [T, heads, D] by its angle [T, 1, D/2]."""
+    a, b = x.chunk(2, dim=-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(x.dtype)
+
+
+def visible(queries: Tensor, keys: Tensor, window: int | None) -> Tensor:
+    """Whether a query at one position may see a key at another. The two broadcast."""
+    return (keys <= queries) & (keys > queries - window) if window else keys <= queries
+
+
+# (layer, q [T, H, D], k [T, K, D], v [T, K, D]) -> [T, H, D]. This function is all that differs
+# between training and decoding.
+Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+
+
+def tree_attention(batch: Batch, window: int | None) -> Attend:
+    """Attention over a packed batch: each segment sees its parent, then itself causally."""
+
+    def with_parents(x: Tensor, dim: int) -> list[Tensor]:
+        parts = x.split(batch.sizes, dim)
+        return [
+            own if parent is None else torch.cat([parts[parent], own], dim)
+            for own, parent in zip(parts, batch.parents, strict=True)
+        ]
+
+    masks = [  # None is plain causal attention, which has the fastest kernels
+        None if size == len(keys) <= (window or size) else visible(keys[-size:, None], keys, window)
+        for size, keys in zip(batch.sizes, with_parents(batch.positions, 0), strict=True)
+    ]
+
+    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
+        q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))  # [1, H, T, D]
+        segments = q.split(batch.sizes, 2), with_parents(k, 2), with_parents(v, 2), masks
+        out = [
+            F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None)
+            for q, k, v, mask in zip(*segments, strict=True)
+        ]
+        return torch.cat(out, dim=2)[0].transpose(0, 1)
+
+    return attend
+
+
+# The network
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, size: int, eps: float) -> None:
+        super().__init__()
+        self.weight, self.eps = nn.Parameter(torch.ones(size)), eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x.float(), self.weight.shape, self.weight.float(), self.eps)
+
+
+class Attention(nn.Module):
+    def __init__(self, c: Config, layer: int) -> None:
+        super().__init__()
+        self.layer, self.head_dim = layer, c.head_dim
+        self.q_proj = nn.Linear(c.hidden_size, c.num_heads * c.head_dim, c.attention_bias)
+        self.k_proj = nn.Linear(c.hidden_size, c.num_kv_heads * c.head_dim, c.attention_bias)
+        self.v_proj = nn.Linear(c.hidden_size, c.num_kv_heads * c.head_dim, c.attention_bias)
+        self.o_proj = nn.Linear(c.num_heads * c.head_dim, c.hidden_size, c.attention_bias)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
+        q, k, v = (
+            project(x).unflatten(-1, (-1, self.head_dim))
+            for project in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        out = attend(self.layer, rotate(q, cos, sin), rotate(k, cos, sin), v)
+        return self.o_proj(out.flatten(1))
+
+
+class MLP(nn.Module):
+    def __init__(self, c: Config) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(c.hidden_size, c.intermediate_size, c.mlp_bias)
+        self.up_proj = nn.Linear(c.hidden_size, c.intermediate_size, c.mlp_bias)
+        self.down_proj = nn.Linear(c.intermediate_size, c.hidden_size, c.mlp_bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class Block(nn.Module):
+    def __init__(self, c: Config, layer: int) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(c.hidden_size, c.norm_eps)
+        self.self_attn = Attention(c, layer)
+        self.post_attention_layernorm = RMSNorm(c.hidden_size, c.norm_eps)
+        self.mlp = MLP(c)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), cos, sin, attend)
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class Output(NamedTuple):
+    """One float32 number per target: [n] each, and zeros where the model lacks the head."""
+
+    logp: Tensor
+    entropy: Tensor
+    value: Tensor
+
+
+class Transformer(nn.Module):
+    """A policy has the language head; a critic or reward model, the scalar head; or both."""
+
+    def __init__(self, config: Config, lm_head: bool = True, scalar_head: bool = False) -> None:
+        super().__init__()
+        c = self.config = config
+        self.embed_tokens = nn.Embedding(c.vocab_size, c.hidden_size)
+        self.layers = nn.ModuleList(Block(c, layer) for layer in range(c.num_layers))
+        self.norm = RMSNorm(c.hidden_size, c.norm_eps)
+        self.lm_head = nn.Linear(c.hidden_size, c.vocab_size, bias=False) if lm_head else None
+        if self.lm_head is not None and c.tied:
+            self.lm_head.weight = self.embed_tokens.weight
+        self.score: nn.Linear | None = None
+        if scalar_head:
+            self.add_scalar_head()
+        self.compute_dtype = torch.float32  # of matrix products; the rest stays float32
+        self.fused_logprobs = torch_logprobs  # or its Triton twin
+
+    @property
+    def device(self) -> torch.device:
+        return self.norm.weight.device
+
+    def add_scalar_head(self) -> nn.Linear:
+        self.score = nn.Linear(self.config.hidden_size, 1, bias=False, device=self.device)
+        nn.init.zeros_(self.score.weight)
+        return self.score
+
+    def autocast(self) -> torch.autocast:
+        mixed = self.compute_dtype != torch.float32
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=mixed)
+
+    def hidden_states(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """[T] -> [T, hidden_size]"""
+        rope = self.config.rope
+        frequencies = rope_frequencies(rope, self.config.head_dim, tokens.device)
+        angles = positions[:, None, None] * frequencies  # float32: bf16 rounds 257 to 256
+        cos, sin = angles.cos() * rope.scale, angles.sin() * rope.scale
+        with self.autocast():
+            x = self.embed_tokens(tokens).float()
+            for layer in self.layers:
+                x = layer(x, cos, sin, attend)
+            return self.norm(x)
+
+    def values(self, hidden: Tensor) -> Tensor:
+        """The scalar head: [n, hidden_size] -> [n]. Not a matrix product, so it stays float32."""
+        if self.score is None:
+            return hidden.new_zeros(len(hidden))
+        return (hidden * self.score.weight).sum(dim=-1)
+
+    def forward(self, batch: Batch, temperature: float = 1.0) -> Output:
+        attend = tree_attention(batch, self.config.window)
+        hidden = self.hidden_states(batch.tokens, batch.positions, attend)
+        hidden = hidden.index_select(0, batch.sources)  # the heads run on these states only
+        logp = entropy = hidden.new_zeros(len(hidden))
+        if self.lm_head is not None:  # fused: the [n, V] logits are never held
+            weight = self.lm_head.weight.to(self.compute_dtype)
+            logp, entropy = self.fused_logprobs(
+                hidden.to(weight.dtype), weight, batch.targets, temperature or 1.0
+            )
+        return Output(logp, entropy, self.values(hidden))
+
+
+@torch.no_grad()
+def infer(
+    model: Transformer,
+    samples: Sequence[Sample],
+    max_tokens: int,
+    temperature: float = 1.0,
+    shift: bool = True,
+) -> Output:
+    """The model's output for all samples, without gradient, a micro-batch at a time."""
+    batches = micro_batches(samples, max_tokens, model.device, shift=shift)
+    outputs = [model(batch, temperature) for batch in batches]
+    return Output(*(torch.cat(parts) for parts in zip(*outputs, strict=True)))
+
+
+# Generation
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How responses are sampled."""
+
+    max_new_tokens: Annotated[int, Ge(1)] = 256  # Longest response, its stop token included.
+    min_new_tokens: Annotated[int, Ge(0)] = 0  # Tokens sampled before a response may stop.
+    temperature: Annotated[float, Ge(0)] = 1.0  # Divides the logits, in training too; 0 is greedy.
+    top_k: Annotated[int, Ge(0)] = 0  # Sample among this many likeliest tokens; 0 for all.
+    top_p: Annotated[float, Gt(0), Le(1)] = 1.0  # Sample among the likeliest with this mass.
+    repetition_penalty: Annotated[float, Gt(0)] = 1.0  # Above 1, discourages tokens already seen.
+    stop: tuple[str, ...] = ()  # A response ends with the token that completes one of these texts.
+    stop_ids: tuple[int, ...] = ()  # Tokens that end a response; by default the model's own.
+
+
+@dataclass(frozen=True)
+class Response(Sample):
+    """A sample that the model wrote, with its output [length] at each token as it did so."""
+
+    output: Output = field(kw_only=True)
+    stopped: bool = field(kw_only=True)  # False if it was cut off at `max_new_tokens`
+
+
+class KVCache:
+    """Keys and values: once per prompt, and once per unfinished response for its own tokens."""
+
+    GROWTH = 32  # tokens of room added at a time
+
+    def __init__(self, prompts: Batch, group_size: int, window: int | None) -> None:
+        self.sizes, self.group_size, self.window = prompts.sizes, group_size, window
+        self.prompt_attention = tree_attention(prompts, window)
+        self.shared: list[Tensor] = []  # per layer: [2, P, K, longest prompt, D]
+        self.own: list[Tensor] = []  # per layer: [2, B, K, room, D]
+        self.length = 0  # tokens held per response
+        device = prompts.tokens.device
+        self.slots = torch.arange(len(self.sizes) * group_size, device=device)  # [B] in P x G
+        self.starts = torch.tensor(self.sizes, device=device).repeat_interleave(group_size)  # [B]
+
+    def prefill(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        kv = pad_sequence(list(torch.stack([k, v], dim=1).split(self.sizes)), batch_first=True)
+        self.shared.append(kv.permute(2, 0, 3, 1, 4).contiguous())
+        self.own.append(k.new_zeros(2, len(self.slots), k.size(1), 0, k.size(2)))
+        return self.prompt_attention(layer, q, k, v)
+
+    def advance(self) -> Tensor:
+        """Make room for one more token per response, and return its position: [B]."""
+        if self.length % self.GROWTH == 0:
+            for layer, kv in enumerate(self.own):
+                self.own[layer] = F.pad(kv, (0, 0, 0, self.GROWTH))
+        self.length += 1
+        starts, device = self.starts[:, None], self.starts.device
+        shared = torch.arange(self.shared[0].size(3), device=device)
+        own = starts + torch.arange(self.length, device=device)
+        position = own[:, -1:]
+        sees_shared = visible(position, shared, self.window) & (shared < starts)
+        self.blocked = ~torch.cat([sees_shared, visible(position, own, self.window)], dim=1)
+        return position[:, 0]
+
+    def decode(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        self.own[layer][:, :, :, self.length - 1] = torch.stack([k, v])
+        own_k, own_v = self.own[layer][:, :, :, : self.length]
+        shared_k, shared_v = self.shared[layer]
+        q = q.unflatten(1, (k.size(1), -1)) * q.size(-1) ** -0.5  # [B, K, R, D]
+        scores = torch.cat([self._per_prompt(q, shared_k.mT), q @ own_k.mT], dim=-1)
+        weights = scores.masked_fill(self.blocked[:, None, None], -math.inf).softmax(dim=-1)
+        on_shared, on_own = weights.split([shared_k.size(2), self.length], dim=-1)
+        return (self._per_prompt(on_shared, shared_v) + on_own @ own_v).flatten(1, 2)
+
+    def _per_prompt(self, x: Tensor, shared: Tensor) -> Tensor:
+        """[B, K, R, a] @ [P, K, a, b] -> [B, K, R, b], reading each prompt's matrix once."""
+        grid = x.new_zeros(len(shared) * self.group_size, *x.shape[1:]).index_copy(0, self.slots, x)
+        out = torch.einsum("pgkra,pkab->pgkrb", grid.unflatten(0, (len(shared), -1)), shared)
+        return out.flatten(0, 1)[self.slots]
+
+    def keep(self, live: Tensor) -> Tensor:
+        """Retire the rows where `live` [B] is false. Returns the old index of each new row."""
+        count = int(live.sum())
+        holes, movers = (~live[:count]).nonzero()[:, 0], count + live[count:].nonzero()[:, 0]
+        for layer, kv in enumerate(self.own):  # the last rows fill the holes; the rest stay put
+            kv[:, holes] = kv[:, movers]
+            self.own[layer] = kv[:, :count]
+        order = torch.arange(count, device=live.device).index_copy(0, holes, movers)
+        self.slots, self.starts = self.slots[order], self.starts[order]
+
+        prompts, renumbered = (self.slots // self.group_size).unique(return_inverse=True)
+        if 2 * len(prompts) <= self.shared[0].size(1):  # worth a copy to drop finished prompts
+            self.shared = [kv[:, prompts] for kv in self.shared]
+            self.slots = renumbered * self.group_size + self.slots % self.group_size
+        return order
+
+
+def sampling_probs(logits: Tensor, seen: Tensor | None, may_stop: bool, s: Sampling) -> Tensor:
+    """The distribution [B, V] to draw from. `seen` [B, V] marks the tokens to penalise."""
+    if seen is not None:
+        penalty = s.repetition_penalty
+        logits = torch.where(seen, logits * torch.where(logits > 0, 1 / penalty, penalty), logits)
+    if not may_stop:
+        logits = logits.clone()
+        logits[:, list(s.stop_ids)] = -math.inf
+    if s.temperature == 0:
+        return torch.zeros_like(logits).scatter(1, logits.argmax(dim=-1, keepdim=True), 1.0)
+    logits = logits / s.temperature
+    if 0 < s.top_k < logits.size(-1):
+        logits = logits.masked_fill(logits < logits.topk(s.top_k).values[:, -1:], -math.inf)
+    if s.top_p < 1:
+        probs, order = logits.softmax(dim=-1).sort(descending=True)
+        beyond = probs.cumsum(dim=-1) - probs >= s.top_p  # likelier tokens already hold the mass
+        logits = logits.masked_fill(beyond.scatter(1, order, beyond), -math.inf)
+    return logits.softmax(dim=-1)
+
+
+def completes(ids: list[int], texts: Sequence[str], decode: Callable[[list[int]], str]) -> bool:
+    """Whether the last token completes one of `texts`, which may span tokens or end inside one."""
+    tail = ids[-max(len(text.encode()) for text in texts) - 2 :]
+    before, after = decode(tail[:-1]), decode(tail)
+    return any(after.count(text) > before.count(text) for text in texts)
+
+
+@torch.no_grad()
+def generate(
+    model: Transformer,
+    prompts: Sequence[list[int]],
+    sampling: Sampling,
+    group_size: int = 1,
+    decode: Callable[[list[int]], str] | None = None,  # needed for `sampling.stop`
+) -> list[Response]:
+    """Sample `group_size` responses to each prompt: P x G of them, prompt by prompt.
+
+    Their log-probabilities and entropies are those of softmax(logits / temperature), as in
+    training: penalties and filters change what is drawn, not how it is scored.
+    """
+    assert model.lm_head is not None and (decode or not sampling.stop)
+    device, total = model.device, len(prompts) * group_size
+    ids: list[list[int]] = [[] for _ in range(total)]
+    stopped = [False] * total
+    outputs = torch.zeros(len(Output._fields), total, sampling.max_new_tokens, device=device)
+    # Drawn up front, so that a response does not depend on when the others finish.
+    uniform = torch.rand(total, sampling.max_new_tokens, dtype=torch.float64).to(device)
+    rows = torch.arange(total, device=device)  # [B] the unfinished responses
+    seen = None
+    if sampling.repetition_penalty != 1:
+        seen = torch.zeros(total, model.config.vocab_size, dtype=torch.bool, device=device)
+        for row in range(total):
+            seen[row, prompts[row // group_size]] = True
+
+    # One placeholder target per prompt makes `sources` the prompts' last states.
+    batch = pack([Sample(prompt, [0]) for prompt in prompts], device, share=False)
+    cache = KVCache(batch, group_size, model.config.window)
+    with model.autocast():  # around the whole loop, so that weights are cast only once
+        hidden = model.hidden_states(batch.tokens, batch.positions, cache.prefill)
+        hidden = hidden[batch.sources].repeat_interleave(group_size, dim=0)
+        for t in range(sampling.max_new_tokens):
+            logits = model.lm_head(hidden).float()  # [B, V]
+            may_stop = t >= sampling.min_new_tokens
+            probs = sampling_probs(logits, None if seen is None else seen[rows], may_stop, sampling)
+            cdf = probs.cumsum(dim=-1, dtype=torch.float64)
+            tokens = (cdf[:, :-1] <= uniform[rows, t, None] * cdf[:, -1:]).sum(dim=-1)  # [B]
+
+            logp = (logits / (sampling.temperature or 1.0)).log_softmax(dim=-1)
+            entropy = -(logp.exp() * logp).sum(dim=-1)
+            chosen = logp.gather(1, tokens[:, None])[:, 0]
+            outputs[:, rows, t] = torch.stack([chosen, entropy, model.values(hidden)])
+            if seen is not None:
+                seen[rows, tokens] = True
+
+            live = []
+            for row, token in zip(rows.tolist(), tokens.tolist(), strict=True):
+                ids[row].append(token)
+                stopped[row] = token in sampling.stop_ids
+                if decode and sampling.stop and may_stop:
+                    stopped[row] |= completes(ids[row], sampling.stop, decode)
+                live.append(not stopped[row])
+            if not any(live) or t + 1 == sampling.max_new_tokens:
+                break
+            if not all(live):
+                order = cache.keep(torch.tensor(live, device=device))
+                rows, tokens = rows[order], tokens[order]
+            hidden = model.hidden_states(tokens, cache.advance(), cache.decode)
+
+    return [
+        Response(
+            prompts[row // group_size],
+            ids[row],
+            output=Output(*outputs[:, row, : len(ids[row])]),
+            stopped=stopped[row],
+        )
+        for row in range(total)
+    ]

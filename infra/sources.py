@@ -1,0 +1,165 @@
+"""What `--data` names, as a list of files: a path, glob, folder, URL or hub data set."""
+
+import difflib
+import glob
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import fsspec
+
+from infra.errors import UsageError, notify
+from infra.files import DataFile, LocalFile, RemoteFile, is_clutter, is_data, remote_errors
+from infra.hub_data import HUB_SPEC, hub_files, splits_by_name
+
+__all__ = ["DataFile", "resolve"]
+
+_BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
+_WILDCARD = re.compile(r"[*?[]")
+
+
+def resolve(spec: str, default_split: str = "train") -> list[DataFile]:
+    """The files in a fixed order. Something on disk wins over a hub data set of the same name."""
+    if not spec.strip():
+        raise UsageError("the data path is empty; name a file, folder, URL or hub data set")
+    spec = spec.removeprefix("file://")
+    if _exists(spec):
+        return _local(spec)
+    if HUB_SPEC.fullmatch(spec) and not is_data(spec) and not _near_miss(spec):
+        return hub_files(spec, default_split)
+    return [
+        file
+        for part in _expand(spec)
+        for file in (_remote(part) if "://" in part else _local(part))
+    ]
+
+
+def _expand(spec: str) -> Iterator[str]:
+    """The shell's {a,b} and {00..12}, for when quotes or a config file kept it from them."""
+    found = _BRACES.search(spec)
+    if not found:
+        yield spec
+        return
+    first, last, listed = found.groups()
+    if listed is None:
+        padded = any(len(end) > 1 and end.startswith("0") for end in (first, last))
+        width = max(len(first), len(last)) if padded else 0
+        step = 1 if int(first) <= int(last) else -1
+        choices = (str(n).zfill(width) for n in range(int(first), int(last) + step, step))
+    else:
+        choices = (choice for choice in listed.split(","))
+    for choice in choices:
+        yield from _expand(spec[: found.start()] + choice + spec[found.end() :])
+
+
+def _exists(spec: str) -> bool:
+    return os.path.lexists(os.path.expanduser(spec))
+
+
+def _local(spec: str) -> list[DataFile]:
+    path = os.path.expanduser(spec)
+    if os.path.isfile(path):
+        return [LocalFile(spec, Path(path))]
+    if os.path.isdir(path):
+        names = _data_files(spec, list(_walk(path)), root=path)
+    elif os.path.exists(path):
+        raise UsageError(f"{spec} is a pipe or device, which cannot be read twice; save it first")
+    elif _WILDCARD.search(spec):
+        matches = glob.glob(path, recursive=True)
+        found = {
+            os.path.normpath(f) for m in matches for f in (_walk(m) if os.path.isdir(m) else [m])
+        }
+        names = _data_files(spec, list(found), root=_glob_root(path), pattern=True)
+    elif os.path.islink(path):
+        raise UsageError(f"{spec} links to {os.readlink(path)}, which is missing; mend the link")
+    else:
+        guess = _near_miss(spec)
+        fix = f"did you mean {guess}?" if guess else f"paths start from {Path.cwd()}"
+        raise UsageError(f"{spec}: no such file or folder; {fix}")
+    return [LocalFile(name, Path(name)) for name in names]
+
+
+def _walk(folder: str) -> Iterator[str]:
+    """Every file below, through links. By default `os.walk` hides folders that it cannot list."""
+
+    def refuse(error: OSError) -> None:
+        raise UsageError(f"{error.filename}: {error.strerror}; check the folder") from error
+
+    seen = set()
+    for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
+        real = os.path.realpath(parent)
+        folders[:] = sorted(f for f in folders if not f.startswith(".") and real not in seen)
+        if real not in seen:
+            yield from (os.path.join(parent, file) for file in files)
+        seen.add(real)
+
+
+def _remote(url: str) -> list[DataFile]:
+    if url.startswith(("http://", "https://")):
+        name = re.sub(r"//[^/]*@", "//", url.partition("?")[0])  # keep secrets out of logs
+        with remote_errors(name):
+            # Requoting a URL would break its signature.
+            filesystem = fsspec.filesystem("http", encoded="%" in url)
+            return [RemoteFile(name, filesystem, url, filesystem.info(url))]
+    with remote_errors(url):
+        filesystem, path = fsspec.core.url_to_fs(url)
+        filesystem.invalidate_cache()
+        pattern = _WILDCARD.search(path) is not None
+        if pattern:
+            found = filesystem.glob(path, detail=True)
+        elif not filesystem.exists(path):
+            siblings = filesystem.ls(path.rpartition("/")[0] or path, detail=False)
+            guess = difflib.get_close_matches(path, siblings, 1)
+            fix = f"did you mean {filesystem.unstrip_protocol(guess[0])}?" if guess else "check it"
+            raise UsageError(f"{url}: no such file or folder; {fix}")
+        elif (info := filesystem.info(path))["type"] == "file":
+            return [RemoteFile(url, filesystem, path, info)]
+        else:
+            found = filesystem.find(path, detail=True)
+    files = [key for key, info in found.items() if info["type"] == "file" and key[-1] != "/"]
+    return [
+        RemoteFile(filesystem.unstrip_protocol(file), filesystem, file, found[file])
+        for file in _data_files(url, files, _glob_root(path) if pattern else path, pattern)
+    ]
+
+
+def _glob_root(pattern: str) -> str:
+    return os.path.dirname(_WILDCARD.split(pattern)[0]) or "."
+
+
+def _data_files(spec: str, paths: list[str], root: str, pattern: bool = False) -> list[str]:
+    """The data among a folder's or a pattern's files, sorted."""
+    relative = {path: Path(os.path.relpath(path, root)).as_posix() for path in sorted(paths)}
+    candidates = [path for path in relative if not is_clutter(relative[path])]
+    # A pattern such as *.dat or part-* asks for its files whatever they are called.
+    chosen = [path for path in candidates if is_data(path)] or (candidates if pattern else [])
+    if skipped := sorted(set(candidates) - set(chosen)):
+        listed = ", ".join(relative[path] for path in skipped[:5]) + ", ..." * (len(skipped) > 5)
+        notify(f"{spec}: skipped {len(skipped)} file(s) that are not named as data: {listed}")
+    if not chosen:
+        raise UsageError(
+            f"{spec} has no data files; check the path, or name .jsonl, .json, .csv, .tsv, "
+            ".parquet or .txt files"
+        )
+    if len(splits := splits_by_name([relative[path] for path in chosen])) > 1:
+        notify(f"{spec}: reading the splits {', '.join(splits)} together; a glob can pick one")
+    return chosen
+
+
+def _near_miss(spec: str) -> str | None:
+    """An existing path that is spelt almost the same, part by part."""
+    guess = Path()
+    for part in Path(os.path.expanduser(spec)).parts:
+        if not os.path.exists(guess / part):
+            try:
+                names = {name.lower(): name for name in os.listdir(guess)}
+            except OSError:
+                return None
+            close = difflib.get_close_matches(part.lower(), names, 1, cutoff=0.7)
+            close = close or sorted(name for name in names if name.startswith(f"{part.lower()}."))
+            if not close:
+                return None
+            part = names[close[0]]
+        guess /= part
+    return str(guess)

@@ -1,0 +1,104 @@
+"""Chat templates: Jinja from a model's files, run in a sandbox as transformers runs it."""
+
+import functools
+import json
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.nodes import Node, Scope
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.utils import Namespace
+
+from infra.errors import UsageError
+
+Message = dict[str, Any]
+
+
+class ChatTemplate:
+    """Messages -> text. `origin` names the template in errors; `now` is its fixed clock."""
+
+    def __init__(self, source: str, origin: str, now: datetime) -> None:
+        self.source, self.origin, self.now = source, origin, now
+
+    @functools.cached_property
+    def _compiled(self) -> jinja2.Template:
+        """Compiled on first use, so that a broken template does not stop work on plain text."""
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
+        )
+        environment.filters["tojson"] = _tojson
+        environment.globals.update(
+            raise_exception=_raise_exception,
+            strftime_now=self.now.strftime,
+            namespace=_Namespace,
+            dict=lambda *args, **items: dict(*args, **items),  # the class has mutating methods
+        )
+        try:
+            return environment.from_string(self.source)
+        except jinja2.TemplateSyntaxError as error:
+            raise UsageError(
+                f"the chat template of {self.origin} is not valid Jinja (line {error.lineno}: "
+                f"{error.message}); correct it, or give another with --chat-template FILE"
+            ) from error
+
+    def check(self) -> None:
+        """Raise now if the template does not compile."""
+        _ = self._compiled
+
+    def render(self, messages: list[Message], variables: dict[str, Any]) -> str:
+        template = self._compiled
+        # Templates ask `'tool_calls' in message`, and Parquet fills absent fields with null.
+        messages = [{k: v for k, v in message.items() if v is not None} for message in messages]
+        try:
+            return template.render(variables, messages=messages)
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise UsageError(
+                f"the chat template of {self.origin} fails on this chat "
+                f"({type(error).__name__}: {error}); change the messages, or give another "
+                "template with --chat-template FILE"
+            ) from error
+
+
+class _Generation(Extension):
+    """Accepts `{% generation %}` blocks. Most templates lack them, so they decide nothing here."""
+
+    tags = {"generation"}
+
+    def parse(self, parser: Parser) -> Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return Scope(body, lineno=line)
+
+
+class _Namespace(Namespace):
+    """Jinja's `namespace`, without the underscore names that Python itself would look up."""
+
+    def __init__(self, /, *args: Any, **items: Any) -> None:
+        super().__init__()
+        for name, value in dict(*args, **items).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise SecurityError(f"a namespace may not hold {name!r}")
+        super().__setitem__(name, value)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _tojson(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )

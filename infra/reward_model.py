@@ -12,6 +12,7 @@ from infra.compute import Compute
 from infra.encode import encode_responses, step_ends
 from infra.errors import UsageError, notify
 from infra.reward_function import Completion, checked
+from infra.shapes import template_inputs
 from infra.tokenizer import Tokenizer, load_tokenizer
 from infra.weights import check_model, load_scalar
 from model import Transformer, infer
@@ -84,18 +85,24 @@ class RewardModel:
             ) from None
 
     def _sample(self, completion: Completion) -> Sample:
-        policy, sample = self._policy_tokenizer, completion.sample
-        prompt, text, finished = completion.row["prompt"], completion.text, True
+        policy, row, sample = self._policy_tokenizer, completion.row, completion.sample
+        prompt, text, finished = row["prompt"], completion.text, True
         if policy and sample:
             if self._model.reads_policy_ids:
                 return sample
             finished = bool(sample.response) and sample.response[-1] in policy.stop_ids
-            if isinstance(prompt, str):  # decoded alone, sentencepiece drops its leading space
+            if isinstance(prompt, str) and policy.chat_mode == "always":
+                prompt = [{"role": "user", "content": prompt}]  # as the policy saw it
+            elif isinstance(prompt, str):  # decoded alone, sentencepiece drops its leading space
                 before = policy.decode(sample.prompt, skip_special=True)
                 whole = policy.decode(sample.prompt + sample.response, skip_special=True)
                 text = whole[len(commonprefix([before, whole])) :]
+        own = self._model.tokenizer
+        add_eos = finished or not text.strip()  # blank text may have no token to be read at
         try:
-            return encode_responses(self._model.tokenizer, prompt, [text], add_eos=finished)[0]
+            if not isinstance(prompt, str) and not own.has_template:
+                raise UsageError("it has no chat template; put a chat_template.jinja in its folder")
+            return encode_responses(own, prompt, [text], add_eos, *template_inputs(row))[0]
         except UsageError as error:
             raise UsageError(
                 f"reward model {self.name} cannot read row {completion.index + 1}: {error}"

@@ -22,6 +22,7 @@ if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from data import Sample
+from infra import config
 from infra.compute import Compute
 from infra.errors import UsageError, notify
 from infra.flags import Size
@@ -37,8 +38,8 @@ class Args:
     max_request_bytes: Size = 64 << 20  # Larger requests are refused.
     chat: bool = False  # Treat each src as a user's message, for rewards that expect chats.
     tokenizer: str | None = None  # Encodes the responses, for functions that take completion_ids.
-    rewards: tyro.conf.OmitArgPrefixes[RewardArgs] = RewardArgs()
-    compute: tyro.conf.OmitArgPrefixes[Compute] = Compute()
+    rewards: RewardArgs = RewardArgs()
+    compute: Compute = Compute()
 
 
 def _completions(body: bytes, chat: bool, tokenizer: Tokenizer | None) -> list[Completion]:
@@ -55,7 +56,7 @@ def _completions(body: bytes, chat: bool, tokenizer: Tokenizer | None) -> list[C
     for index, (src, tgt, response) in enumerate(zip(*columns, strict=True)):
         prompt = [{"role": "user", "content": src}] if chat else src
         row = {"prompt": prompt, "answer": tgt, "src": src, "tgt": tgt}
-        sample = Sample([], tokenizer.encode(response)) if tokenizer else None
+        sample = Sample([], tokenizer.encode(response, add_special=False)) if tokenizer else None
         completions.append(Completion(index, row, response, sample))
     return completions
 
@@ -71,6 +72,7 @@ def make_server(args: Args) -> HTTPServer:
             try:
                 size = int(self.headers.get("Content-Length", 0))
                 if not 0 < size <= args.max_request_bytes:
+                    self.discard(size)
                     raise ValueError(
                         f"Content-Length is {size}; --max-request-bytes allows 1 to "
                         f"{args.max_request_bytes}"
@@ -87,6 +89,11 @@ def make_server(args: Args) -> HTTPServer:
                 return self.reply(500, str(error), [])
             self.reply(0, "Success", total.tolist())
 
+        def discard(self, size: int) -> None:
+            """A client that is cut off while sending never reads why."""
+            while size > 0 and (chunk := self.rfile.read(min(size, 1 << 16))):
+                size -= len(chunk)
+
         def reply(self, code: int, message: str, scores: list[float]) -> None:
             if code:
                 notify(message)
@@ -102,7 +109,7 @@ def make_server(args: Args) -> HTTPServer:
 
     try:
         server = Server((args.host, args.port), Handler)
-    except (OSError, OverflowError) as error:
+    except OSError as error:
         raise UsageError(
             f"cannot listen on {args.host}:{args.port}: {error}; change --host or --port"
         ) from error
@@ -111,6 +118,7 @@ def make_server(args: Args) -> HTTPServer:
 
 
 def main(args: Args) -> None:
+    config.checked(config.flatten(args), config.flag_types(Args))
     with make_server(args) as server, contextlib.suppress(KeyboardInterrupt):
         print(f"Serving rewards at http://{args.host}:{server.server_port}", flush=True)
         server.serve_forever()
@@ -118,7 +126,7 @@ def main(args: Args) -> None:
 
 if __name__ == "__main__":
     try:
-        main(tyro.cli(Args, description=__doc__))
+        main(tyro.cli(Args, description=__doc__, config=(tyro.conf.OmitArgPrefixes,)))
     except UsageError as error:
         notify(f"error: {error}")
         sys.exit(2)

@@ -157,11 +157,14 @@ def _split(tokenizer: Tokenizer, wholes: list[_Whole]) -> list[Sample]:
         while whole.ids[: len(prompt)] != prompt:
             prompt.pop()
 
+    # What one response takes from the prompt's end, all take: a pair must score the same text.
+    same_opening = len({whole.text[: whole.start] for whole in wholes}) == 1
     samples = []
     for whole in wholes:
         trained = [False] * len(whole.ids)
-        for start, end in whole.turns:
-            trained[start:end] = [True] * (end - start)
+        (first, end), *later = whole.turns
+        for start, stop in [(len(prompt) if same_opening else first, end), *later]:
+            trained[start:stop] = [True] * (stop - start)
         response, trained = whole.ids[len(prompt) :], trained[len(prompt) :]
         if not any(trained):
             raise UsageError("a response has no tokens; give it some text, or remove the row")

@@ -295,9 +295,7 @@ def _choose_template(
     if choice == "none":
         return None
     if choice in _MODES:
-        text = files[_TEMPLATE].decode() if _TEMPLATE in files else config.get("chat_template")
-        if isinstance(text, list):
-            text = {entry["name"]: entry["template"] for entry in text}.get("default")
+        text = _own_template(name, files, config)
         if not text and choice == "always":
             raise _no_template(name)
         return ChatTemplate(text, name, now) if text else None
@@ -310,6 +308,19 @@ def _choose_template(
         ) from error
     template.check()
     return template
+
+
+def _own_template(name: str, files: dict[str, bytes], config: dict[str, Any]) -> str:
+    try:
+        text = files[_TEMPLATE].decode() if _TEMPLATE in files else config.get("chat_template")
+        if text is None or isinstance(text, str):
+            return text or ""
+        return {entry["name"]: entry["template"] for entry in text}.get("default", "")
+    except (ValueError, KeyError, TypeError) as error:
+        raise UsageError(
+            f"the chat template of {name} is neither UTF-8 text nor a list of named templates; "
+            "correct it, or give another with --chat-template FILE"
+        ) from error
 
 
 def _no_template(name: str) -> UsageError:

@@ -6,6 +6,7 @@ from typing import Any
 
 import sentencepiece
 import tokenizers
+from tokenizers import decoders, pre_tokenizers
 
 Span = tuple[int, int]  # characters [start, end) of a text
 _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
@@ -47,10 +48,9 @@ class JsonBackend:
         self._tokenizer = tokenizer = tokenizers.Tokenizer.from_buffer(data)
         tokenizer.no_truncation()
         tokenizer.no_padding()
-        llama = "LlamaTokenizer" in str(config.get("tokenizer_class")) and model_type != "mistral"
-        self.variant = "llama" if llama else "json"
-        if llama:
-            self._use_llama_spaces(config)
+        # transformers reads a Mistral's file as it is, whichever class the config names.
+        self.variant = "" if model_type == "mistral" else str(config.get("tokenizer_class"))
+        self._split_as_transformers(config)
 
         # As in transformers, tokens that only the config names are matched whole too.
         known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
@@ -69,16 +69,24 @@ class JsonBackend:
         self.bos_id: int | None = probe.ids[0] if probe.sequence_ids[:1] == [None] else None
         tokenizer.post_processor = None
 
-    def _use_llama_spaces(self, config: dict[str, Any]) -> None:
-        """Llama 2's file puts ▁ after every special token; transformers goes by the config."""
-        if "▁" not in f"{self._tokenizer.normalizer}{self._tokenizer.pre_tokenizer}":
-            return  # a byte-level vocabulary that only borrows the class name
-        scheme = "always" if config.get("legacy") else "first"
-        self._tokenizer.normalizer = None
-        self._tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(
-            prepend_scheme="never" if config.get("add_prefix_space") is False else scheme,
-            split=False,
-        )
+    def _split_as_transformers(self, config: dict[str, Any]) -> None:
+        """Two of its classes replace the file's rules for splitting text, and exports run there.
+
+        SmolLM2's file splits off digits first; Llama 2's puts ▁ after every special token.
+        """
+        tokenizer = self._tokenizer
+        rules = f"{tokenizer.normalizer}{tokenizer.pre_tokenizer}"
+        prefix = config.get("add_prefix_space")
+        if self.variant.startswith("GPT2Tokenizer"):
+            tokenizer.normalizer = None
+            tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix))
+        elif self.variant.startswith("LlamaTokenizer") and "ByteLevel" not in rules:
+            scheme = "never" if prefix is False else "always" if config.get("legacy") else "first"
+            tokenizer.normalizer = None
+            tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+            steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+            strip = decoders.Strip(" ", left=int(scheme != "never"))
+            tokenizer.decoder = decoders.Sequence([*steps, strip])
 
     def encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text).ids
@@ -175,7 +183,8 @@ class SentencePieceBackend:
         return ids, spans
 
     def decode(self, ids: list[int]) -> str:
-        text = b"".join(map(self._bytes, ids)).decode(errors="replace")
+        text = b"".join(map(self._bytes, ids)).decode(errors="surrogateescape")
+        text = re.sub("[\udc80-\udcff]", "\ufffd", text)  # one per stray byte, as sentencepiece
         return text.removeprefix(" ") if self._adds_space else text
 
     def _bytes(self, id_: int) -> bytes:

@@ -145,6 +145,11 @@ def load_data(
     held = [load(source, args.max_eval_rows, not args.eval_data) for source in eval_sources]
     if {part.pairs for part, _ in train + held} >= {True, False}:
         raise UsageError(f"{', '.join(part.name for part, _ in train + held)}: {MIXED}")
+    if unseen := set.intersection(*(set(part.unseen) for part, _ in train + held)):
+        raise UsageError(
+            f"--columns names `{min(unseen)}`, which no row has; the columns are: "
+            + ", ".join(train[0][0].columns)
+        )
     if args.eval_split:
         train, held = _split(train, args.eval_split, seed)
     train, held = _cap(train, args.max_rows), _cap(held, args.max_eval_rows)

@@ -35,11 +35,7 @@ def make_example(
             return None
         row = replace(row, labels=[])
 
-    whole = _encode(row, columns, tokenizer, recipe)
-    if not all(sample.length for sample in whole.samples):
-        notes["dropped for an empty response"] += 1
-        return None
-    example = _fit(whole, tokenizer.bos_id, recipe, notes)
+    example = _fit(_encode(row, columns, tokenizer, recipe), tokenizer.bos_id, recipe, notes)
     if example is None:
         return None
     if _is_tie(example):

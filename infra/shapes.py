@@ -57,10 +57,12 @@ class Row:
 
 def rename(raw: Mapping[str, Any], names: Mapping[str, str]) -> Columns:
     """Apply --columns, given as {our name: the file's}. An empty name hides our column."""
-    row = {key: value for key, value in raw.items() if _fold(key) not in names}
+    row = dict(raw)
     for ours, theirs in names.items():
         keys = [theirs] if theirs in raw else [key for key in raw if _fold(key) == _fold(theirs)]
-        if theirs and keys:
+        if keys or not theirs:  # a source without the column keeps its own
+            row = {key: value for key, value in row.items() if _fold(key) != ours}
+        if keys and theirs:
             row[ours] = raw[keys[0]]
     return row
 
@@ -109,11 +111,12 @@ def template_inputs(columns: Columns) -> tuple[list[Any] | None, dict[str, Any] 
 
 
 def _prompt_only(columns: Columns) -> Row | None:
-    if pair := _pair(columns):
-        return Row(pair.prompt)
-    prompt = _prompt(columns)
+    pair = _pair(columns)
+    prompt = pair.prompt if pair else _prompt(columns)
     if prompt is None:
         prompt = _chat(columns)
+    elif isinstance(prompt, str) and _turn("user", prompt) in (chat := _chat(columns) or []):
+        prompt = chat[: chat.index(_turn("user", prompt)) + 1]  # the string only quotes the chat
     if prompt is None and "text" in columns:
         prompt = as_text(columns["text"], "text")
     while isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
@@ -156,7 +159,9 @@ def _pair(columns: Columns) -> Row | None:
     else:
         return None
     prompt = _prompt(columns)
-    if prompt is None and not all(map(_is_whole_chat, sides)):
+    if prompt is None and all(map(_is_whole_chat, sides)):
+        sides = [_with_context(side, columns) for side in sides]
+    elif prompt is None:
         prompt = _chat(columns)
     prompt, responses = _join(prompt, sides)
     return Row(prompt, responses, _win_rates(columns))
@@ -313,19 +318,24 @@ def _join(prompt: Turns | None, sides: list[Turns]) -> tuple[Turns, list[Turns]]
     before = [] if prompt is None else _as_chat(prompt, "user")
     chats = []
     for side in (_as_chat(side, "assistant") for side in sides):
-        if not _is_whole_chat(side):
+        goes_on = before and before[-1]["role"] == "assistant" and side[: len(before)] != before
+        if goes_on or not _is_whole_chat(side):
             chats.append(before + side)
         elif before and before[0]["role"] == "system" != side[0]["role"]:
             chats.append(before[:1] + side)
         else:
             chats.append(side)
-    # Responses start at an assistant turn: the last one up to which all sides agree.
-    shared = len(os.path.commonprefix([[repr(sorted(m.items())) for m in chat] for chat in chats]))
-    if before and not any(map(_is_whole_chat, sides)):
-        shared = len(before)
-    for cut in range(min(shared, *(len(chat) - 1 for chat in chats)), 0, -1):
-        if all(chat[cut]["role"] == "assistant" for chat in chats):
-            return chats[0][:cut], [chat[cut:] for chat in chats]
+    cuts = []  # the assistant turns up to which all sides agree
+    for cut, turns in enumerate(zip(*chats, strict=False)):
+        if cut and all(turn["role"] == "assistant" for turn in turns):
+            cuts.append(cut)
+        if turns[0] != turns[-1]:
+            break
+    if cuts:
+        # A string beside whole chats only quotes one of their turns, so it does not place the cut.
+        placed = isinstance(prompt, list) or not any(map(_is_whole_chat, sides))
+        cut = next((cut for cut in cuts if placed and cut >= len(before)), cuts[-1])
+        return chats[0][:cut], [chat[cut:] for chat in chats]
     raise UsageError("the responses share no prompt; each must be an assistant's reply to one chat")
 
 

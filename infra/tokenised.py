@@ -2,10 +2,11 @@
 
 import hashlib
 import itertools
+import json
 import random
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,6 +17,7 @@ from data import Example, Sample
 from infra import shapes
 from infra.errors import UsageError, notify
 from infra.examples import Recipe, make_example
+from infra.files import LocalFile
 from infra.readers import read_rows
 from infra.sources import DataFile
 from infra.tasks import describe
@@ -23,7 +25,14 @@ from infra.token_cache import Summary, cached, to_json, to_record
 from infra.tokenizer import Tokenizer
 
 # Forks edit these, and must not be served the tokens of the code before the edit.
-_CODE = ("readers", "messages", "shapes", "encode", "examples", "tokenised")
+_CODE = (
+    *("decoding", "json_rows", "tables", "readers", "messages", "shapes"),
+    *("chat", "tokenizer", "encode", "examples", "tokenised"),
+)
+
+_LONG_JOB = 5000  # rows; from here on, counting the rest for a time estimate pays
+
+MIXED = "preference pairs and rows with labels of their own cannot be mixed; train on one kind"
 
 Rows = Iterable[tuple[str, Mapping[str, Any]]]  # each with its place
 
@@ -60,12 +69,15 @@ class Tokenised:
         hooks = self._augments or hasattr(source.task, "prepare")
         task = _hash_file(_task_file(source.task)) if hooks else None
         key = [content, tokenizer.fingerprint, asdict(recipe), names, limit, task, code]
-        self._table = cached(cache_dir, key, lambda summary: self._build(rows(), summary))
+        self._table = cached(
+            cache_dir, key, lambda summary: self._build(_progress(source, rows, limit), summary)
+        )
 
         self.fingerprint = [self._table.digest, task if self._augments else None]
         self.groups = self._table.groups  # rows with equal prompts have equal groups
         self.rows_read: int = self._table.summary["read"]
         self.columns: list[str] = self._table.summary["columns"]
+        self.unseen: list[str] = self._table.summary["unseen"]  # named by --columns, in no row
         self.pairs: bool | None = self._table.summary["pairs"]  # None without rows
         for note, count in self._table.summary["notes"].items():
             notify(f"{self.name}: {count:,} of {self.rows_read:,} rows {note}")
@@ -100,12 +112,12 @@ class Tokenised:
     def _build(self, rows: Rows, summary: Summary) -> Iterator[tuple[bytes, int]]:
         notes: Counter[str] = Counter()
         names: dict[str, None] = {}
-        unseen = {theirs.lower(): theirs for theirs in self._names.values() if theirs}
+        unseen = {theirs.lower() for theirs in self._names.values() if theirs}
         read, kept, pairs = 0, 0, None
-        for place, raw in tqdm(rows, f"Tokenising {self.name}", unit=" rows", delay=2, leave=False):
+        for place, raw in rows:
             read += 1
-            for name in raw if unseen else ():
-                unseen.pop(str(name).strip().lower(), None)
+            if unseen:
+                unseen -= {str(name).strip().lower() for name in raw}
             try:
                 columns = self._prepare(raw)
                 example = make_example(columns, self._tokenizer, self._recipe, notes)
@@ -121,8 +133,8 @@ class Tokenised:
             yield record, _group(example)
             if kept == self._limit:
                 break
-        notes.update({f"have no column `{name}` for --columns": read for name in unseen.values()})
-        summary.update(read=read, notes=+notes, columns=list(names), pairs=pairs)
+        summary.update(read=read, notes=notes, columns=list(names), pairs=pairs)
+        summary.update(unseen=sorted(unseen))
 
     def _prepare(self, raw: Mapping[str, Any]) -> shapes.Columns:
         columns = shapes.standardise(shapes.rename(raw, self._names))
@@ -138,9 +150,6 @@ class Tokenised:
         if not isinstance(row, Mapping):
             raise UsageError(f"the task's {name}() returned {type(row).__name__}; return the row")
         return shapes.standardise(row)
-
-
-MIXED = "preference pairs and rows with labels of their own cannot be mixed; train on one kind"
 
 
 class _EitherSpelling(dict[str, Any]):
@@ -185,6 +194,17 @@ def _open(
     return [checksum.hexdigest()], lambda: rows
 
 
+def _progress(source: Source, rows: Callable[[], Rows], limit: int | None) -> Rows:
+    countable = limit is None and all(isinstance(file, LocalFile) for file in source.files)
+    title = f"Tokenising {source.name}"
+    with tqdm(desc=title, total=limit, unit=" rows", delay=2, mininterval=1, leave=False) as bar:
+        for done, row in enumerate(rows()):
+            if done == _LONG_JOB and countable:
+                bar.total = sum(1 for _ in rows())
+            yield row
+            bar.update()
+
+
 def _record(example: Example, prepared: shapes.Columns | None) -> bytes:
     lists = [example.prompt]
     for sample in example.samples:
@@ -194,10 +214,9 @@ def _record(example: Example, prepared: shapes.Columns | None) -> bytes:
 
 def _group(example: Example) -> int:
     """A hash of the prompt; of the whole text, where the row has no prompt of its own."""
-    ids = example.prompt
-    if example.row["prompt"] == "" and example.samples:
-        ids = ids + example.samples[0].response
-    return int.from_bytes(hashlib.sha256(to_json(ids)).digest()[:8], "little")
+    prompt = example.row["prompt"] or [example.prompt, *(s.response for s in example.samples)]
+    text = json.dumps(prompt, sort_keys=True, default=str)
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little")
 
 
 def _failure(task: ModuleType | None, function: str, error: Exception) -> UsageError:

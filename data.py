@@ -148,7 +148,8 @@ def micro_batches(
     def cost(unit: Sequence[int], after: list[int]) -> int:
         total, previous = 0, samples[after[-1]].prompt if after else None
         for sample in (samples[row] for row in unit):
-            total += len(sample.prompt) * (sample.prompt != previous) + len(sample.response) - shift
+            total += len(sample.prompt) * (sample.prompt != previous)
+            total += max(len(sample.response) - shift, 0)
             previous = sample.prompt
         return total
 

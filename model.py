@@ -220,7 +220,8 @@ class Transformer(nn.Module):
         angles = positions[:, None, None] * frequencies  # float32: bf16 rounds 257 to 256
         cos, sin = angles.cos() * rope.scale, angles.sin() * rope.scale
         with self.autocast():
-            x = self.embed_tokens(tokens).float()
+            # Rounded like every other matrix, so that a frozen bf16 copy agrees to the bit.
+            x = self.embed_tokens(tokens).to(self.compute_dtype).float()
             for layer in self.layers:
                 x = layer(x, cos, sin, attend)
             return self.norm(x)

@@ -1,6 +1,7 @@
 """Write a model in Hugging Face's format, so that transformers 4 and 5 load it as it is."""
 
 import json
+import shutil
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Protocol
@@ -112,6 +113,7 @@ def _write_weights(tensors: dict[str, Tensor], folder: Path) -> None:
             path,
             metadata={"format": "pt"},
         )
+        shutil.copymode(folder / "config.json", path)  # safetensors leaves it private to its owner
         weight_map |= dict.fromkeys(keys, path.name)
     if len(shards) > 1:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}

@@ -179,11 +179,13 @@ def _checked(name: str, head: str, from_scratch: bool) -> tuple[Config, _Tensors
             f"{name} has no weights (model.safetensors, pytorch_model.bin or an index of shards); "
             "add them, or pass --from-scratch to start from random ones"
         )
-    if head == "lm":  # the other head is not read, so it need not fit
+    if head == "lm":
+        _check_lm_head(name, config, tensors)
         tensors = {key: x for key, x in tensors.items() if not key.startswith("score.")}
+    else:
+        _check_scalar_head(name, tensors, required=head == "scalar")
     if config.tied and _EMBEDDING not in tensors and _LM_HEAD in tensors:
         tensors[_EMBEDDING] = tensors.pop(_LM_HEAD)
-    _check_heads(name, head, config, tensors)
     _check_tensors(name, config, tensors)
 
     both = head == "lm" and config.tied and _LM_HEAD in tensors
@@ -192,12 +194,17 @@ def _checked(name: str, head: str, from_scratch: bool) -> tuple[Config, _Tensors
     return config, tensors
 
 
-def _check_heads(name: str, head: str, config: Config, tensors: _Tensors) -> None:
-    if head == "lm" and not config.tied and _LM_HEAD not in tensors:
+def _check_lm_head(name: str, config: Config, tensors: _Tensors) -> None:
+    # A classifier's config may still say "tied", but its training has forgotten that head.
+    classifier = any(x.key == _SCORE for x in tensors.values())
+    if _LM_HEAD not in tensors and (classifier or not config.tied):
         raise UsageError(
             f"{name} has no lm_head.weight, so it cannot write text; give a causal language model"
         )
-    if head == "scalar" and _SCORE not in tensors:
+
+
+def _check_scalar_head(name: str, tensors: _Tensors, required: bool) -> None:
+    if required and _SCORE not in tensors:
         raise UsageError(
             f"{name} has no trained reward head (score.weight), so its scores would be noise; "
             "give a sequence-classification model, or train one with rm.py"

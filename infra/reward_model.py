@@ -32,9 +32,7 @@ class _ScalarModel:
 
     @functools.cached_property
     def network(self) -> Transformer:
-        # Loading on first use must not shift the random numbers of a resumed run.
-        with torch.random.fork_rng(devices=[]):
-            return load_scalar(self.name, self._compute, trainable=False)
+        return load_scalar(self.name, self._compute, trainable=False)
 
     def logits(self, samples: Sequence[Sample], ends: Sequence[list[int]]) -> list[Tensor]:
         """Per sample, the logit once the model has read `end` response tokens, for each end."""

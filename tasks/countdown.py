@@ -27,14 +27,16 @@ _OPERATORS = {
 
 def rows(split: str) -> list[dict[str, Any]]:
     """Both splits are cut from one list of distinct problems, so they never overlap."""
-    rng, problems = random.Random(0), {}
+    rng = random.Random(0)
+    problems: dict[tuple[int, ...], dict[str, Any]] = {}
     while len(problems) < _EVAL_ROWS + _TRAIN_ROWS:
         nums = [rng.randint(1, 25) for _ in range(rng.randint(3, 4))]
         solution = _combine(nums, rng)
         target = _value(solution, nums)
         if target is not None and target.denominator == 1 and 1 <= target <= 100:
             nums.sort()  # their order must not give the solution away
-            problems[(*nums, target)] = {"nums": nums, "target": int(target), "solution": solution}
+            row = {"nums": nums, "target": int(target), "solution": solution}
+            problems[(*nums, int(target))] = row
     made = [prepare(row) for row in problems.values()]
     return {"eval": made[:_EVAL_ROWS], "train": made[_EVAL_ROWS:]}[split]
 

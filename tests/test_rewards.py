@@ -46,6 +46,7 @@ def foreign(tmp_path_factory):
     model["vocab"] = {piece: 255 - i for piece, i in model["vocab"].items()}
     edit_json(folder / "tokenizer.json", model=model)
     template = (
+        "{{ preamble }}"
         "{% for m in messages %}{{ m.role + '> ' + m.content + '<|im_end|>' }}{% endfor %}"
         "{% if add_generation_prompt %}assistant> {% endif %}"
     )
@@ -337,6 +338,14 @@ def test_another_vocabulary_gets_the_text_in_its_own_template(
 def test_a_string_is_a_chat_for_the_model_if_it_was_for_the_policy(foreign, policy, tokenizer):
     samples, always = [Sample([1], [*b"ok", IM_END])], load_tokenizer(str(policy), "always")
     assert score(foreign, always, samples, "Hi") == score(foreign, tokenizer, samples, CHAT)
+
+
+def test_the_rows_template_variables_reach_the_models_template(foreign, tokenizer):
+    rewards = Rewards(RewardArgs((str(foreign),)), tokenizer, CPU)
+    scores = rewards(*batch("ok", prompt=CHAT, chat_template_kwargs={"preamble": "Judge: "}))
+    text = "Judge: user> Hi<|im_end|>assistant> ok<|im_end|>"
+    ids = transformers.AutoTokenizer.from_pretrained(foreign).encode(text)
+    same(scores.total, [logits(foreign, ids)[-1]])
 
 
 def test_check_refuses_a_chat_that_the_model_has_no_template_for(tmp_path, foreign, tokenizer):

@@ -106,6 +106,7 @@ def decode(name: str, stream: IO[bytes]) -> Iterator[str]:
     decoder = codecs.getincrementaldecoder(encoding)()
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     data, overlap, line = data[len(mark) :], b"", 1
+    blank = 0
     while True:
         try:
             text = decoder.decode(data, final=not data)
@@ -133,6 +134,9 @@ def decode(name: str, stream: IO[bytes]) -> Iterator[str]:
                 f"{name}, line {line}: a zero byte, so the file is binary or damaged; "
                 "save it again as UTF-8 text"
             )
+        blank = blank + len(text) if text.isspace() else 0
+        if blank > MAX_ROW_SIZE:  # belongs to no row, so nothing else would stop it
+            raise too_large(f"{name}, line {line}")
         line += text.count("\n")
         if text:
             yield text

@@ -37,7 +37,7 @@ def hub_files(spec: str, default_split: str) -> list[DataFile]:
     try:
         config = _pick_config(repo, _configs(card), config_name)
         splits = _splits(config, paths)
-    except (yaml.YAMLError, KeyError, TypeError, AttributeError) as error:
+    except (yaml.YAMLError, KeyError, TypeError, ValueError, AttributeError) as error:
         raise UsageError(
             f"{repo}: the configs in its README.md are malformed ({error}); "
             f"name its files, as in hf://datasets/{repo}/train.jsonl"

@@ -11,6 +11,7 @@ from infra.limits import MAX_DEPTH, MAX_ROW_SIZE, Row, json_value, too_deep, too
 
 # Anything but white space, the marks that `cat` leaves inside a file, and record separators.
 _CONTENT = re.compile(r"[^\s\ufeff\x1a]")
+_REMARKS = ("//", "#", "```")  # comments, and the fence around text pasted from Markdown
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _WRAPPER_KEYS = {"data", "rows", "items", "records", "examples", "instances", "samples", "train"}
 _WRAPPER_KEYS |= {"test", "validation", "prompts", "questions", "texts"}
@@ -39,6 +40,7 @@ class _Scanner:
     def __init__(self, name: str, chunks: Iterator[str]) -> None:
         self.name, self.chunks = name, chunks
         self.text, self.at, self.line = "", 0, 1
+        self.has_remarks = False
         self.decoder = json.JSONDecoder(
             object_pairs_hook=unique_keys, parse_float=_number, parse_constant=_number
         )
@@ -48,12 +50,14 @@ class _Scanner:
 
     def peek(self) -> str:
         """Move to the next character that matters and return it; "" at the end."""
-        while not (found := _CONTENT.search(self.text, self.at)):
-            self._advance(len(self.text) - self.at)
-            if not self._grow():
-                return ""
-        self._advance(found.start() - self.at)
-        return found[0]
+        while True:
+            found = _CONTENT.search(self.text, self.at)
+            self._advance((found.start() if found else len(self.text)) - self.at)
+            if not found:
+                if not self._grow():
+                    return ""
+            elif found[0] not in "/#`" or not self._skip_remark():
+                return self.text[self.at]
 
     def skip(self, char: str) -> bool:
         found = self.peek() == char
@@ -106,6 +110,19 @@ class _Scanner:
                 return None
         return found.start() - self.at
 
+    def _skip_remark(self) -> bool:
+        while self.text.find("\n", self.at) < 0 and self._grow():
+            self._check_size(len(self.text) - self.at)
+        end = self.text.find("\n", self.at)
+        line = self.text[self.at : end if end >= 0 else None]
+        if not line.startswith(_REMARKS):
+            return False
+        if not self.has_remarks:
+            notify(f"{self.place()}: skipped {line[:60]!r}, and will skip other such remarks")
+        self.has_remarks = True
+        self._advance(len(line))
+        return True
+
     def _advance(self, size: int) -> None:
         self.line += self.text.count("\n", self.at, self.at + size)
         self.at += size
@@ -134,6 +151,8 @@ class _Scanner:
             fix = "JSON needs double quotes: write it with json.dumps, not str or print"
         elif cut and not self.text[error.pos :].strip(" \n") or "Unterminated" in error.msg:
             fix = "the file looks cut short: write it again, or remove this row"
+        elif re.search(r",\s*[}\]]", self.text[max(error.pos - 80, 0) : error.pos + 2]):
+            fix = "remove the comma before the closing bracket"
         elif error.msg.startswith("Invalid control"):
             fix = "close the string, or write its line breaks as \\n and tabs as \\t"
         else:
@@ -184,7 +203,8 @@ def _is_wrapper(scanner: _Scanner, known: Set[str]) -> bool:
         value, size = scanner.look()
     except _TooLarge:
         return True
-    if scanner.next_after(size) is not None:
+    after = scanner.next_after(size)
+    if after is not None and scanner.text[scanner.at + after] != "`":
         return False
     if value and all(isinstance(item, dict) and "0" in item for item in value.values()):
         raise UsageError(
@@ -207,7 +227,8 @@ def _holds_rows(key: str, first: Any, known: Set[str]) -> bool:
 
 
 def _wrapped_rows(scanner: _Scanner, known: Set[str]) -> Iterator[tuple[str, Row]]:
-    start, rows_key, others = scanner.place(), None, []
+    start, rows_key = scanner.place(), None
+    others: list[str] = []
     scanner.expect("{")
     while scanner.peek() == '"':
         key = scanner.take()

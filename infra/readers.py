@@ -14,6 +14,7 @@ from infra.tables import Header, csv_rows, find_header, parquet_rows
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _OBJECT = re.compile(r"""[\s\x1e]*(\[\s*)?\{\s*("[^"\n]*"|'[^'\n]*')\s*:""")
+_FENCE = re.compile(r"^```\w*$", re.MULTILINE)
 _STRINGS = re.compile(r'\s*\[\s*"')
 _HTML = re.compile(r"\s*(<\?xml[^>]*>\s*)?<(!doctype html|html[\s>])", re.IGNORECASE)
 
@@ -24,11 +25,16 @@ def read_rows(file: DataFile, known_columns: Collection[str] = ()) -> Iterator[t
     `known_columns`, in lower case, help to find a table's header and a wrapped array of rows.
     """
     rows = _read(file, frozenset(known_columns))
-    first = next(rows, None)
-    if first is None:
-        raise UsageError(f"{file.name} is empty: it has no rows; fill it or leave it out")
-    yield first
-    yield from rows
+    try:
+        first = next(rows, None)
+        if first is None:
+            raise UsageError(f"{file.name} is empty: it has no rows; fill it or leave it out")
+        yield first
+        yield from rows
+    except MemoryError:  # millions of tiny values take far more room than their text
+        raise UsageError(
+            f"{file.name}: a row does not fit in memory; look for a missing closing bracket"
+        ) from None
 
 
 def _read(file: DataFile, known: Set[str]) -> Iterator[tuple[str, Row]]:
@@ -55,7 +61,7 @@ def _read(file: DataFile, known: Set[str]) -> Iterator[tuple[str, Row]]:
             yield from json_rows(name, chunks, known)
             return
         header = find_header(head, known, first_line=blank_lines + 1)
-        if suffix in (".csv", ".tsv") or (header and known and _is_surely_header(header)):
+        if suffix in (".csv", ".tsv") or (header and known and _is_surely_header(header, known)):
             yield from csv_rows(name, split_lines(name, chunks), header, known)
         elif suffix in _JSON_SUFFIXES:
             yield from json_rows(name, chunks, known)
@@ -81,6 +87,7 @@ def _refuse_placeholders(name: str, head: str, suffix: str) -> None:
 
 def _is_json(head: str) -> bool:
     """Whether the text is meant as JSON, even if broken, and is not prose that quotes some."""
+    head = _FENCE.sub("", head)
     lines = [line for line in head.split("\n", 200)[:200] if line.strip()]
     objects = [line for line in lines if _OBJECT.match(line) and line.rstrip(", \t")[-1] == "}"]
     if 2 * len(objects) > len(lines):
@@ -100,8 +107,10 @@ def _is_json(head: str) -> bool:
     return not rest or (is_object and not re.match(r"[ ,.:;]+\w", rest))
 
 
-def _is_surely_header(header: Header) -> bool:
+def _is_surely_header(header: Header, known: Set[str]) -> bool:
     """Enough to overrule the file's name: a prompt such as "Read, answer, check" is not."""
-    if header.separator in ",;|":
-        return not header.spaced and all(len(cell.split()) <= 2 for cell in header.cells)
-    return header.separator == "\t" or not header.titles
+    names = [cell.strip().lower() for cell in header.cells if cell.strip()]
+    if len(names) > 1 and known >= set(names):
+        return True
+    terse = not header.spaced and all(len(name.split()) <= 2 for name in names)
+    return terse and (header.separator == "\t" or not header.titles)

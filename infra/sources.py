@@ -28,11 +28,9 @@ def resolve(spec: str, default_split: str = "train") -> list[DataFile]:
         return _local(spec)
     if HUB_SPEC.fullmatch(spec) and not is_data(spec) and not _near_miss(spec):
         return hub_files(spec, default_split)
-    return [
-        file
-        for part in _expand(spec)
-        for file in (_remote(part) if "://" in part else _local(part))
-    ]
+    # By part, since nested braces give some parts twice.
+    found = {part: _remote(part) if "://" in part else _local(part) for part in _expand(spec)}
+    return [file for files in found.values() for file in files]
 
 
 def _expand(spec: str) -> Iterator[str]:
@@ -67,9 +65,8 @@ def _local(spec: str) -> list[DataFile]:
         raise UsageError(f"{spec} is a pipe or device, which cannot be read twice; save it first")
     elif _WILDCARD.search(spec):
         matches = glob.glob(path, recursive=True)
-        found = {
-            os.path.normpath(f) for m in matches for f in (_walk(m) if os.path.isdir(m) else [m])
-        }
+        groups = (_walk(match) if os.path.isdir(match) else [match] for match in matches)
+        found = {os.path.normpath(file) for group in groups for file in group}
         names = _data_files(spec, list(found), root=_glob_root(path), pattern=True)
     elif os.path.islink(path):
         raise UsageError(f"{spec} links to {os.readlink(path)}, which is missing; mend the link")

@@ -23,7 +23,7 @@ _NO_SEPARATOR = "\0"  # decoded text never holds one
 _MAX_TITLE_LINES = 20
 _SEPARATOR_HINT = re.compile(r'\s*"?sep=([^\w"\n])"?[,;\t]*\n', re.IGNORECASE)  # Excel's
 _COLUMN_NAME = re.compile(r"[^\W\d][\w ./:()-]{0,39}(?<!\.)")
-_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["']""")
+_MESSAGES = re.compile(r"""\s*(\[\s*\{\s*["']|\{["']from["'])""")
 _MESSAGE_KEY = re.compile(r"""["'](role|from)["']\s*:""", re.IGNORECASE)
 
 
@@ -37,34 +37,19 @@ class Header:
 
 
 def find_header(head: str, known: Set[str], first_line: int) -> Header | None:
-    """The record near the top, and the separator, that give the most column names."""
+    """The first record that names columns, under the separator that splits it best."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
     hint = _SEPARATOR_HINT.match(head)
-    best, best_score = None, (0, 0, 0)
-    for separator in hint[1] if hint else _SEPARATORS:
-        reader = csv.reader(io.StringIO(head), delimiter=separator, skipinitialspace=True)
-        titles: list[str] = []
-        line = first_line
-        for cells in reader:
-            names = [cell.strip().lower() for cell in cells if cell.strip()]
-            if known:
-                matches = sum(name in known for name in names)
-            else:
-                matches = len(names) if all(map(_COLUMN_NAME.fullmatch, names)) else 0
-            score = (matches, len(cells) > 1, -line)
-            if matches and score > best_score:
-                # One column has no separator: a comma in its cells is only a comma.
-                between = separator if len(cells) > 1 else _NO_SEPARATOR
-                text = head.split("\n")[line - first_line]
-                spaced = text.count(between + " ") == text.count(between) > 0
-                best, best_score = Header(cells, between, line, list(titles), spaced), score
-            if names and not (hint and names[0].startswith("sep=")):
-                titles.append(separator.join(cells).strip(separator))
-            line = first_line + reader.line_num
-            # Below a record that could be the header, a better match is data.
-            if len(titles) > _MAX_TITLE_LINES or (len(names) > 1 and (matches or not known)):
-                break
-    return best
+    headers = [
+        header
+        for separator in (hint[1] if hint else _SEPARATORS)
+        for header in _possible_headers(head, separator, known, first_line)
+    ]
+    return max(
+        headers,
+        key=lambda h: (len(h.cells) > 1, -h.first_line, _count_names(h.cells, known)),
+        default=None,
+    )
 
 
 def csv_rows(
@@ -87,8 +72,9 @@ def csv_rows(
         )
     records = _records(name, lines, header)
     _, header_cells = next(records)
+    fenced = any(title.startswith("```") for title in header.titles)  # pasted from Markdown
     for place, cells in records:
-        if not any(cell.strip() for cell in cells):
+        if not "".join(cells).strip() or (fenced and cells == ["```"]):
             continue
         if cells == header_cells and len(columns) > 1:
             notify(f"{place}: skipped a repeat of the header")
@@ -138,6 +124,42 @@ def parquet_rows(name: str, stream: IO[bytes]) -> Iterator[tuple[str, Row]]:
                 f"{name}, row {number + 1}: the Parquet file is cut short or damaged ({error}); "
                 "download or write it again"
             ) from error
+
+
+def _possible_headers(
+    head: str, separator: str, known: Set[str], first_line: int
+) -> Iterator[Header]:
+    lines = head.split("\n")
+    reader = csv.reader(io.StringIO(head), delimiter=separator, skipinitialspace=True)
+    records, start = [], 0
+    for cells in reader:
+        if "".join(cells).strip() and not _SEPARATOR_HINT.match(lines[start] + "\n"):
+            records.append((start, cells))
+        start = reader.line_num
+        if len(records) > _MAX_TITLE_LINES:
+            break
+    below_a_name = False
+    for index, (start, cells) in enumerate(records):
+        text, wide = lines[start], len(cells) > 1
+        spaced = text.count(separator + " ") == text.count(separator) > 0
+        if _count_names(cells, known):
+            # A lone name above is a title only if a regular table follows; else this is its data.
+            widths = {len(later) for _, later in records[index + 1 : index + 4]}
+            if not below_a_name or (wide and not spaced and widths == {len(cells)}):
+                titles = [lines[above] for above, _ in records[:index]]
+                # One column has no separator: a comma in its cells is only a comma.
+                between = separator if wide else _NO_SEPARATOR
+                yield Header(cells, between, first_line + start, titles, spaced)
+            below_a_name = True
+        if not known and sum(bool(cell.strip()) for cell in cells) > 1:
+            return  # any row of short words looks like names, so only the first may be the header
+
+
+def _count_names(cells: list[str], known: Set[str]) -> int:
+    names = [cell.strip().lower() for cell in cells if cell.strip()]
+    if known:
+        return sum(name in known for name in names)
+    return len(names) if all(map(_COLUMN_NAME.fullmatch, names)) else 0
 
 
 def _columns(place: str, cells: list[str]) -> list[str]:
@@ -191,7 +213,8 @@ def _cell(text: str, place: str) -> Any:
             f"{place}: a cell starts as a list of messages but is broken or cut short "
             f"({error!s:.80}); write it with json.dumps"
         ) from error
-    if isinstance(value, list) and all(map(_is_message, value)):
+    # ShareGPT's preference rows hold `chosen` and `rejected` as single messages.
+    if all(map(_is_message, value if isinstance(value, list) else [value])):
         return json_value(value, place, depth=2)
     return text
 
@@ -207,7 +230,7 @@ def _literal(text: str) -> Any:
 
 def _is_prose(text: str) -> bool:
     """Whether words follow a closed list, as in a question about it."""
-    return re.search(r"""["']\s*\}\s*\]\s+\w""", text) is not None
+    return re.search(r"""["']\s*\}\s*\]?\s+\w""", text) is not None
 
 
 def _is_message(value: Any) -> bool:

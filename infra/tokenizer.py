@@ -235,8 +235,10 @@ def load_tokenizer(
         model_files.read_json(filename) or {}
         for filename in ("config.json", "generation_config.json")
     ]
-    listed = [model_config.get("eos_token_id") for model_config in model_configs]
-    model_eos = [id_ for eos in listed for id_ in (eos if isinstance(eos, list) else [eos])]
+    model_eos: list[int] = []
+    for model_config in model_configs:
+        eos = model_config.get("eos_token_id")  # an id, a list of them, or null
+        model_eos += [i for i in (eos if isinstance(eos, list) else [eos]) if isinstance(i, int)]
 
     backend: JsonBackend | SentencePieceBackend
     try:

@@ -83,7 +83,9 @@ class Dataset:
         self.weights = weights  # one per source, or none
         self._parts, self._starts = parts, [0, *accumulate(self.sizes)]
         self._blank_row = dict.fromkeys(columns)
-        content = [[part.fingerprint, hashlib.sha256(rows).hexdigest()] for part, rows in parts]
+        content = [
+            [part.fingerprint, hashlib.sha256(rows.data).hexdigest()] for part, rows in parts
+        ]
         self.fingerprint = hashlib.sha256(to_json([content, weights])).hexdigest()
 
     def __len__(self) -> int:

@@ -304,7 +304,7 @@ def _numbered(columns: Columns) -> Columns:
     best = as_text(columns["preference"], "preference").strip()
     if best not in ("1", "2"):
         raise UsageError(f"`preference` is {reprlib.repr(best)}; use 1 or 2, the better output")
-    names = {}
+    names: dict[str, str] = {}
     for side, number in (("chosen", best), ("rejected", "2" if best == "1" else "1")):
         names |= {side: f"output_{number}", f"{side}_win_rate": f"win_rate_{number}"}
     return {ours: columns[theirs] for ours, theirs in names.items() if theirs in columns}

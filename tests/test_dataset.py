@@ -1,8 +1,11 @@
 import json
 import os
 import random
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from tiny import IM_END, make_tokenizer
@@ -378,3 +381,26 @@ def test_what_killed_writers_left_long_ago_is_removed(load, tmp_path):
     write("live.tokens.2.partial", "x")
     load(numbered(1), cache_dir=".")
     assert [path.name for path in tmp_path.glob("*.partial")] == ["live.tokens.2.partial"]
+
+
+def test_a_writer_that_dies_publishes_nothing(tmp_path):
+    code = (
+        "import os; from infra.token_cache import cached; "
+        f"cached({str(tmp_path)!r}, 0, lambda _: ((bytes(9999), n or os._exit(9)) for n in (1, 0)))"
+    )
+    root = Path(__file__).parent.parent
+    assert subprocess.run([sys.executable, "-c", code], cwd=root, timeout=60).returncode == 9
+    assert [path.suffix for path in tmp_path.iterdir()] == [".partial"]
+    table = token_cache.cached(".", 0, lambda _: [(token_cache.to_record("a", []), 0)])
+    assert table[0] == ("a", [])
+
+
+@pytest.mark.parametrize("kind", ["prompts", "demonstrations"])
+def test_tools_and_template_variables_reach_the_template(load, folder, kind):
+    template = (
+        "{{ tools[0].name if tools }}{{ mood }}{% for m in messages %}{{ m.content }}{% endfor %}"
+    )
+    tokenizer = load_tokenizer(folder, chat_template=write("t.jinja", template))
+    row = {"question": "q", "answer": "a", "tools": [{"name": "t"}]}
+    train, _ = load([row | {"chat_template_kwargs": {"mood": "m"}}], kind, tokenizer)
+    assert train[0].prompt == ids("tmq")

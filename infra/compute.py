@@ -8,6 +8,7 @@ import torch
 
 from infra.errors import UsageError, notify
 from infra.flags import Size
+from kernels.logprobs import FusedLogprobs
 from kernels.select import KernelUnavailable, select_logprobs
 from model import Transformer
 
@@ -48,7 +49,7 @@ class Compute:
         return torch.bfloat16 if fast else torch.float32
 
     @functools.cached_property
-    def fused_logprobs(self):  # type: ignore[no-untyped-def]
+    def fused_logprobs(self) -> FusedLogprobs:
         try:
             return select_logprobs(self.kernels, self.torch_device, self.torch_dtype, notify)
         except KernelUnavailable as error:

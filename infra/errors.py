@@ -12,3 +12,8 @@ class UsageError(Exception):
 def notify(message: str) -> None:
     """Print a note on stderr without tearing a progress bar."""
     tqdm.write(message, file=sys.stderr)
+
+
+def require(condition: bool, message: str) -> None:
+    if not condition:
+        raise UsageError(message)

@@ -1,0 +1,151 @@
+"""A checkpoint on disk: tensors through torch.distributed.checkpoint, the rest in state.json."""
+
+import json
+import pickle
+import random
+import shutil
+import warnings
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from infra import atomic
+from infra.errors import UsageError
+
+FORMAT_VERSION = 1
+STATE_FILE = "state.json"
+
+
+def step_name(step: int) -> str:
+    return f"step-{step:06d}"
+
+
+def step_folders(parent: Path) -> list[Path]:
+    """The `step-N` folders in `parent`, oldest first."""
+    found = [path for path in parent.glob("step-*") if path.name[5:].isdigit()]
+    return sorted(found, key=lambda path: int(path.name[5:]))
+
+
+def save(folder: Path, tensors: dict[str, Tensor], state: dict[str, Any]) -> None:
+    import torch.distributed.checkpoint as dcp
+
+    try:
+        with atomic.replacing(folder) as scratch, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is")  # one process is meant
+            dcp.save(tensors, checkpoint_id=scratch, no_dist=True)
+            (scratch / STATE_FILE).write_text(
+                json.dumps({"format_version": FORMAT_VERSION} | state)
+            )
+    except (OSError, dcp.CheckpointException) as error:
+        need = sum(tensor.nbytes for tensor in tensors.values()) / 2**20
+        free = shutil.disk_usage(folder.parent.parent).free / 2**20
+        raise UsageError(
+            f"{folder} could not be written ({_cause(error)}): it needs {need:,.0f} MiB, and the "
+            f"disk has {free:,.0f} MiB free. Earlier checkpoints are whole; make room, and run "
+            "again with --resume"
+        ) from error
+
+
+def read_state(folder: Path) -> dict[str, Any]:
+    try:
+        state = json.loads((folder / STATE_FILE).read_text())
+        newer = state["format_version"] > FORMAT_VERSION
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise _damaged(folder, error) from error
+    if newer:
+        version = state["format_version"]
+        raise UsageError(f"{folder} has format {version}, from a newer plainrlhf; upgrade")
+    return state
+
+
+def load_into(folder: Path, tensors: dict[str, Tensor]) -> None:
+    import torch.distributed.checkpoint as dcp
+
+    class Reader(dcp.FileSystemReader):
+        def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
+            with (folder / ".metadata").open("rb") as file:
+                return _IndexUnpickler(file).load()
+
+    try:
+        reader = Reader(folder)
+        reader.read_metadata()  # dcp.load would log this failure with a traceback
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is")
+            dcp.load(tensors, storage_reader=reader, no_dist=True)
+    except (OSError, EOFError, pickle.UnpicklingError, dcp.CheckpointException) as error:
+        raise _damaged(folder, error) from error
+
+
+class _IndexUnpickler(pickle.Unpickler):
+    """torch keeps a checkpoint's index as a pickle. Allow only what describes plain tensors."""
+
+    _ALLOWED = {
+        "torch": {"Size", "float32", "float64", "bfloat16", "float16", "int64", "uint8"},
+        "torch.serialization": {"_get_layout"},
+        "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+        "torch.distributed.checkpoint.metadata": {
+            "Metadata",
+            "MetadataIndex",
+            "StorageMeta",
+            "TensorStorageMetadata",
+            "TensorProperties",
+            "ChunkStorageMetadata",
+            "_MEM_FORMAT_ENCODING",
+        },
+    }
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module.startswith("pathlib") and name in ("PosixPath", "WindowsPath"):
+            return PurePosixPath  # where it was written; never used
+        if name not in self._ALLOWED.get(module, ()):
+            raise pickle.UnpicklingError(f"its index asks for {module}.{name}, which is not data")
+        return super().find_class(module, name)
+
+
+def _cause(error: BaseException) -> str:
+    failures = getattr(error, "failures", None)  # torch wraps each rank's error with its trace
+    if failures:
+        error = next(iter(failures.values()))[0]
+        error = error.__context__ if isinstance(error.__context__, OSError) else error
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def _damaged(folder: Path, error: BaseException) -> UsageError:
+    return UsageError(
+        f"{folder} cannot be loaded ({_cause(error)}); "
+        "move it away to resume from the checkpoint before it"
+    )
+
+
+def seed_everything(seed: int) -> None:
+    """Python's and numpy's generators too, since reward functions may use them."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def rng_state() -> dict[str, Any]:
+    kind, keys, *rest = np.random.get_state()
+    state = {
+        "python": random.getstate(),
+        "numpy": [kind, np.asarray(keys).tolist(), *rest],
+        "torch": torch.get_rng_state().numpy().tobytes().hex(),
+    }
+    if torch.cuda.is_initialized():
+        state["cuda"] = torch.cuda.get_rng_state().numpy().tobytes().hex()
+    return state
+
+
+def set_rng_state(state: dict[str, Any]) -> None:
+    def tensor(text: str) -> Tensor:
+        return torch.frombuffer(bytearray.fromhex(text), dtype=torch.uint8)
+
+    version, keys, gauss = state["python"]
+    random.setstate((version, tuple(keys), gauss))
+    np.random.set_state(tuple(state["numpy"]))
+    torch.set_rng_state(tensor(state["torch"]))
+    if "cuda" in state and torch.cuda.is_initialized():
+        torch.cuda.set_rng_state(tensor(state["cuda"]))

@@ -1,0 +1,139 @@
+"""From the command line to `main(args)`, and from its failures to one clear message."""
+
+import argparse
+import errno
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import tyro
+
+from infra import config
+from infra.errors import UsageError, notify
+from infra.run import Interrupted
+from infra.tasks import builtin_tasks, find_task
+from model import Sampling
+
+_T = TypeVar("_T")
+_SCRIPTS = ("ppo", "grpo", "dpo", "sft", "rm")
+_MEMORY_FLAGS = (
+    "micro_batch_tokens",
+    "rollout_batch_size",
+    "max_len",
+    "max_new_tokens",
+)
+
+
+def launch(
+    main: Callable[[_T], None],
+    cls: type[_T],
+    script: str,
+    default_task: str,
+    description: str | None = None,
+) -> None:
+    """Parse the flags and run `main`. `script` picks a task's settings for this kind of script."""
+    try:
+        main(parse(cls, script, default_task, sys.argv[1:], description))
+    except UsageError as error:
+        _fail(str(error))
+    except KeyboardInterrupt as error:
+        notify("Interrupted.")
+        sys.exit(128 + (error.signal if isinstance(error, Interrupted) else 2))
+    except (MemoryError, RuntimeError, OSError) as error:
+        code = getattr(error, "errno", None)
+        if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            _fail(f"the disk is full ({error}); free some space and run again with --resume")
+        exhausted = isinstance(error, MemoryError | torch.OutOfMemoryError) or code == errno.ENOMEM
+        if not exhausted and "allocate memory" not in str(error):
+            raise
+        flags = [config.spell(name) for name in _MEMORY_FLAGS if name in config.flag_types(cls)]
+        cause = str(error).strip().partition("\n")[0] or "MemoryError"
+        _fail(
+            f"out of memory. Lower {', '.join(flags)} (the first changes no result), or take a "
+            f"smaller --model. The cause: {cause}"
+        )
+
+
+def _fail(message: str) -> None:
+    notify(f"error: {message}")
+    sys.exit(2)
+
+
+def parse(
+    cls: type[_T],
+    script: str,
+    default_task: str,
+    argv: Sequence[str],
+    description: str | None = None,
+) -> _T:
+    """Each layer wins over the one before: defaults, the task's settings, --config, flags."""
+    types, given = config.flag_types(cls), _peek(argv)
+    saved = _saved_flags(given["config"], types, "resume" in given) if "config" in given else {}
+
+    known = saved | given
+    data = known.get("data")
+    if not data:  # an evaluation of the user's own rows must not inherit the demo's settings
+        only_evaluates = known.get("steps") in (0, "0") and known.get("eval_data")
+        data = known["eval_data"] if only_evaluates else [known.get("task") or default_task]
+    settings = _task_settings(known.get("task"), data, script, types)
+
+    defaults: dict[str, Any] = {"data": tuple(data)}
+    for layer in (settings, saved):
+        if layer.get("epochs"):  # --steps wins over --epochs, but not from a weaker layer
+            defaults.pop("steps", None)
+        defaults |= layer
+    if "epochs" in given:
+        defaults.pop("steps", None)
+
+    args = tyro.cli(
+        cls,
+        args=list(argv),
+        default=config.with_flags(cls(), defaults, check=False),
+        description=description,
+        config=(tyro.conf.OmitArgPrefixes,),
+    )
+    flags = config.checked(config.flatten(args), types)
+    used = [f"{config.spell(k)} {v!r}" for k, v in settings.items() if flags[k] == v]
+    if used:
+        notify("Settings from the task: " + ", ".join(used))
+    return args
+
+
+def _peek(argv: Sequence[str]) -> dict[str, Any]:
+    """The few flags that decide where the defaults of all others come from."""
+    parser = argparse.ArgumentParser(
+        add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS
+    )
+    for flag in ("--config", "--task", "--steps", "--epochs"):
+        parser.add_argument(flag)
+    parser.add_argument("--data", nargs="*")
+    parser.add_argument("--eval-data", "--eval_data", nargs="*")
+    parser.add_argument("--resume", action="store_true")
+    return {k: v for k, v in vars(parser.parse_known_args(argv)[0]).items() if v != "None"}
+
+
+def _saved_flags(path: str, types: dict[str, Any], resume: bool) -> dict[str, Any]:
+    saved = config.read_config(path)
+    dropped = list(config.RECORD_KEYS)
+    if "command" in saved:  # a run's own record: repeat the run elsewhere, unless resuming it
+        dropped += ["resume"] if resume else ["resume", "out_dir", "upload_to", "run_name"]
+    return config.checked({k: v for k, v in saved.items() if k not in dropped}, types, path)
+
+
+def _task_settings(
+    name: str | None, data: Sequence[str], script: str, types: dict[str, Any]
+) -> dict[str, Any]:
+    if name is not None and find_task(name) is None:
+        raise UsageError(f"--task {name}: give a .py file, or one of {', '.join(builtin_tasks())}")
+    if name is None and not all(map(find_task, data)):
+        return {}  # the user's own data, even in a mixture with a task, gets the real defaults
+    name = name or data[0]
+    settings = getattr(find_task(name), "SETTINGS", {})
+    sampling = config.flag_types(Sampling)  # a script that does not sample passes over these
+    common = {
+        key: value
+        for key, value in settings.items()
+        if key not in _SCRIPTS and (key in types or key not in sampling)
+    }
+    return config.checked(common | settings.get(script, {}), types, f"SETTINGS of task {name}")

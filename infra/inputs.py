@@ -1,0 +1,175 @@
+"""What a run starts from: tokenizer, data and models, each checked before any weights load."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from tqdm import tqdm
+
+from data import Example, Sample
+from infra import weights
+from infra.dataset import Dataset, load_data
+from infra.errors import UsageError, notify
+from infra.hub import ModelFiles
+from infra.loader import Loader, preview
+from infra.tasks import find_task
+from infra.tokenizer import load_tokenizer
+from model import Transformer
+
+if TYPE_CHECKING:
+    from infra.run import Run
+
+
+@dataclass(frozen=True)
+class ModelArgs:
+    """The model and its tokenizer."""
+
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"  # Hub id, folder or fsspec URL.
+    from_scratch: bool = False  # Start from random weights; --model needs only a config.json.
+    tokenizer: str | None = None  # A tokenizer other than the model's own.
+    # auto (chats only), always (strings too, as a user's turn), none, or a Jinja file.
+    chat_template: str = "auto"
+    system_prompt: str | None = None  # Put before every chat that has none.
+
+
+class Inputs:
+    """Reads `models`, `data`, `compute`, `run` and `batch_size` from a script's `Args`."""
+
+    def __init__(
+        self,
+        args: Any,
+        run: Run,
+        kind: Any,
+        targets: Callable[[Example, Any], list[Sample]] = lambda row, args: row.samples,
+        **data_options: Any,
+    ) -> None:
+        """`targets` gives the samples that the script makes of a row, to show the first."""
+        models: ModelArgs = args.models
+        self.models, self.compute, self.seed = models, args.compute, args.run.seed
+        self.batch_size: int = args.batch_size
+        self.compute.fused_logprobs  # noqa: B018 (refuses kernels that cannot run here)
+        head: Any = "any" if kind == "labelled" else "lm"
+        self.config = weights.check_model(models.model, head, models.from_scratch)
+        self.tokenizer = load_tokenizer(
+            models.tokenizer or models.model,
+            models.chat_template,
+            models.system_prompt,
+            args.sampling.stop_ids if kind == "prompts" else (),
+            now=run.started,
+            model=models.model,
+        )
+        if self.tokenizer.vocab_size > self.config.vocab_size:
+            raise UsageError(
+                f"the tokenizer has {self.tokenizer.vocab_size} tokens, but {models.model} embeds "
+                f"only {self.config.vocab_size}; use the --tokenizer that the model was made for"
+            )
+
+        rewards = args.rewards.reward if kind == "prompts" else ()
+        self.train, self.held_out = load_data(
+            args.data,
+            self.tokenizer,
+            kind,
+            seed=self.seed,
+            max_positions=self.config.max_positions,
+            task=_task_for_files(args.data.task, rewards),
+            **data_options,
+        )
+        if not len(self.held_out) and (args.run.steps == 0 or args.run.eval_every):
+            raise UsageError("there are no rows to evaluate; give --eval-data or --eval-split")
+        epochs = (args.run.epochs or 1) if args.run.steps is None else None
+        self._shuffle = args.data.shuffle
+        self.loader = Loader(self.train, self.batch_size, self.seed, self._shuffle, epochs)
+        self.steps: int = args.run.steps if epochs is None else self.loader.steps
+        notify(
+            f"{len(self.train):,} training rows, {len(self.held_out):,} held out; "
+            f"{self.steps:,} steps on {self.compute.torch_device}. The first example:\n"
+            + preview(replace(self.train[0], samples=targets(self.train[0], args)), self.tokenizer)
+        )
+        # What --resume must find unchanged, since checkpoints do not hold it.
+        self.fingerprints = {"the training data": self.train.fingerprint}
+        self.fingerprints["the held-out data"] = self.held_out.fingerprint
+
+    def held_out_batches(self, size: int | None = None) -> Iterator[list[Example]]:
+        """The held-out rows in order, by default a step's worth at a time."""
+        return _batches(self.held_out, size or self.batch_size, "evaluating")
+
+    def first_epoch(self) -> Iterator[list[Example]]:
+        """Every training row, in the batches that training will take where that is possible."""
+        loader = Loader(self.train, self.batch_size, self.seed, self._shuffle, epochs=1)
+        steps = range(math.ceil(len(self.train) / self.batch_size))
+        yield from (loader.next() for _ in tqdm(steps, "reference", delay=2, leave=False))
+        yield from _batches(self.train, self.batch_size, "the rest")  # a mixture can miss rows
+
+    def load_policy(self) -> Transformer:
+        torch.manual_seed(self.seed)  # from scratch, the reference gets the same weights
+        return weights.load_lm(self.models.model, self.compute, True, self.models.from_scratch)
+
+    def check_reference(self, name: str | None) -> str:
+        """Check the reference model (default: the initial policy) and return its fingerprint."""
+        if name is not None:
+            self._check_beside_policy("--ref-model", name, "lm")
+        from_scratch = self.models.from_scratch and name is None
+        fingerprint = (
+            f"{self.config} {self.seed}"
+            if from_scratch
+            else weights.fingerprint(name or self.models.model)
+        )
+        self.fingerprints["the reference model"] = fingerprint
+        return fingerprint
+
+    def load_reference(self, name: str | None) -> Transformer:
+        self.check_reference(name)
+        torch.manual_seed(self.seed)
+        from_scratch = self.models.from_scratch and name is None
+        return weights.load_lm(name or self.models.model, self.compute, False, from_scratch)
+
+    def check_critic(self, critic: str, reward_models: Sequence[str]) -> str | None:
+        """The model that `--critic` stands for; None for a head on the policy."""
+        if critic in ("shared", "policy"):
+            return None if critic == "shared" else self.models.model
+        if critic == "reward":
+            if len(reward_models) != 1:
+                raise UsageError(
+                    f"--critic reward needs one reward model in --reward, not "
+                    f"{len(reward_models)}; use --critic shared, policy or a model's name"
+                )
+            critic = reward_models[0]
+        self._check_beside_policy("--critic", critic, "any")
+        return critic
+
+    def load_scalar(self, name: str) -> Transformer:
+        """A critic or reward model to train. A language model gets a new head of zeros."""
+        torch.manual_seed(self.seed)
+        from_scratch = self.models.from_scratch and name == self.models.model
+        return weights.load_scalar(name, self.compute, True, True, from_scratch)
+
+    def _check_beside_policy(self, flag: str, name: str, head: Any) -> None:
+        """A model that reads the policy's token ids must mean the same by them."""
+        size, files = weights.check_model(name, head).vocab_size, ModelFiles(name)
+        if size < self.config.vocab_size:
+            raise UsageError(
+                f"{flag} {name} embeds {size} tokens and the policy {self.config.vocab_size}; "
+                "take a model with the policy's vocabulary"
+            )
+        has_tokenizer = files.find("tokenizer.json") or files.find("tokenizer.model")
+        if has_tokenizer and not self.tokenizer.same_vocabulary(load_tokenizer(name, "none")):
+            raise UsageError(
+                f"{flag} {name} has another tokenizer than the policy, so it would misread the "
+                "policy's tokens; take a model with the same vocabulary"
+            )
+
+
+def _task_for_files(task: str | None, rewards: Sequence[str]) -> ModuleType | None:
+    """The task that prepares plain files: --task, or else one that --reward names."""
+    names = [task] if task else [r.rpartition(":")[0] or r for r in rewards if "://" not in r]
+    return next(filter(None, map(find_task, names)), None)
+
+
+def _batches(dataset: Dataset, size: int, label: str) -> Iterator[list[Example]]:
+    for start in tqdm(range(0, len(dataset), size), label, delay=2, leave=False):
+        yield [dataset[i] for i in range(start, min(start + size, len(dataset)))]

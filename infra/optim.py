@@ -1,0 +1,155 @@
+"""AdamW with its schedule and gradient clipping, for a policy and perhaps a critic."""
+
+import math
+from dataclasses import asdict, dataclass, replace
+from typing import Annotated, Any, Literal
+
+import torch
+from annotated_types import Ge, Lt
+from torch import Tensor, nn
+
+from infra.errors import UsageError, notify, require
+from infra.flags import NonNegative, Positive, Size
+
+_Beta = Annotated[float, Ge(0), Lt(1)]
+_Schedule = Literal["constant", "linear", "cosine"]
+_MAX_SKIPS = 10
+
+
+@dataclass(frozen=True)
+class OptimArgs:
+    """AdamW and its schedule, which counts optimiser steps."""
+
+    lr: NonNegative = 1e-5  # Peak learning rate.
+    schedule: _Schedule = "constant"  # How the rate falls after the warm-up.
+    warmup: NonNegative = 0.0  # Optimiser steps of linear warm-up; below 1, a share of the run.
+    min_lr: NonNegative = 0.0  # The rate at which the decay ends.
+    decay_steps: Size | None = None  # The optimiser step at which it ends; by default the last.
+    weight_decay: NonNegative = 0.0  # On matrices; biases and norms have none.
+    max_grad_norm: NonNegative = 1.0  # Clip the gradient to this norm; 0 for never.
+    adam_betas: tuple[_Beta, _Beta] = (0.9, 0.999)  # Decay of Adam's two running means.
+    adam_eps: Positive = 1e-8  # Added to Adam's denominator.
+
+    def __post_init__(self) -> None:
+        require(self.min_lr <= self.lr or self.lr < 0, "--min-lr must be at most --lr")
+        whole = self.warmup < 1 or self.warmup % 1 == 0
+        require(whole, "--warmup is a share of the run below 1, or a whole number of steps")
+
+
+@dataclass(frozen=True)
+class CriticOptimArgs:
+    """The critic's or value head's optimiser. What is not set here follows the policy's."""
+
+    critic_lr: NonNegative | None = None  # The critic's --lr.
+    critic_schedule: _Schedule | None = None  # The critic's --schedule.
+    critic_warmup: NonNegative | None = None  # The critic's --warmup.
+    critic_min_lr: NonNegative | None = None  # The critic's --min-lr.
+    critic_weight_decay: NonNegative | None = None  # The critic's --weight-decay.
+    critic_max_grad_norm: NonNegative | None = None  # A separate critic's --max-grad-norm.
+
+    def over(self, policy: OptimArgs) -> OptimArgs:
+        own = {k.removeprefix("critic_"): v for k, v in asdict(self).items() if v is not None}
+        try:
+            return replace(policy, **own)
+        except UsageError as error:
+            raise UsageError(str(error).replace("--", "--critic-")) from None
+
+
+def learning_rate(done: int, total: int, args: OptimArgs) -> float:
+    """The rate after `done` of `total` optimiser steps."""
+    # Rounded first, since 0.07 * 100 is a hair above 7.
+    warmup = args.warmup if args.warmup >= 1 else math.ceil(round(args.warmup * total, 6))
+    if done < warmup:
+        return args.lr * done / warmup
+    if args.schedule == "constant":
+        return args.lr
+    u = min(1.0, (done - warmup) / max((args.decay_steps or total) - warmup, 1))
+    left = 1 - u if args.schedule == "linear" else (1 + math.cos(math.pi * u)) / 2
+    return args.min_lr + (args.lr - args.min_lr) * left
+
+
+class Optimizer:
+    def __init__(self, policy: nn.Module, args: OptimArgs, total_steps: int) -> None:
+        decays = args.min_lr > 0 or args.decay_steps is not None
+        if decays and args.schedule == "constant":
+            raise UsageError("--min-lr and --decay-steps need --schedule linear or cosine")
+        self.args, self.total_steps = args, total_steps
+        self.steps = 0  # begun; `infra.run` reads it to know whether the weights have moved
+        self._skips = 0  # in a row
+        self._parameters: dict[str, nn.Parameter] = {}
+        self._groups: list[tuple[str, OptimArgs, torch.optim.AdamW]] = []
+        self._clipped: dict[str, tuple[list[nn.Parameter], float]] = {}  # by their norm's metric
+        self._add("policy", policy, args, "lr", "grad_norm")
+
+    def add_critic(self, critic: nn.Module, args: CriticOptimArgs, shared: bool) -> None:
+        """Train a critic too. A shared head is clipped with the policy, whose trunk it trains."""
+        if shared and args.critic_max_grad_norm is not None:
+            raise UsageError("--critic-max-grad-norm needs a separate --critic; a head shares it")
+        norm = "grad_norm" if shared else "critic_grad_norm"
+        self._add("critic", critic, args.over(self.args), "critic_lr", norm)
+
+    def _add(self, owner: str, module: nn.Module, args: OptimArgs, rate: str, norm: str) -> None:
+        named = {f"{owner}.{name}": p for name, p in module.named_parameters() if p.requires_grad}
+        self._parameters |= named
+        groups = [
+            {"params": [p for p in named.values() if p.ndim > 1]},
+            {"params": [p for p in named.values() if p.ndim <= 1], "weight_decay": 0.0},
+        ]
+        adamw = torch.optim.AdamW(
+            groups, args.lr, args.adam_betas, args.adam_eps, args.weight_decay, fused=True
+        )
+        self._groups.append((rate, args, adamw))
+        self._clipped.setdefault(norm, ([], args.max_grad_norm))[0].extend(named.values())
+
+    def step(self) -> dict[str, float]:
+        """Clip, step and clear the gradients. Returns the rates, and the norms before clipping."""
+        done, self.steps = self.steps, self.steps + 1
+        for p in self._parameters.values():
+            if p.grad is None:  # a skipped pass stands for a zero gradient: momentum still acts
+                p.grad = torch.zeros_like(p)
+
+        stats = {}
+        for name, (parameters, limit) in self._clipped.items():
+            norm = nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
+            if limit:
+                nn.utils.clip_grads_with_norm_(parameters, limit, norm)
+            stats[name] = norm.item()
+        finite = all(map(math.isfinite, stats.values()))
+
+        for name, args, adamw in self._groups:
+            stats[name] = learning_rate(done, self.total_steps, args)
+            for group in adamw.param_groups:
+                group["lr"] = stats[name]
+            if finite:
+                adamw.step()
+            adamw.zero_grad()
+
+        self._skips = 0 if finite else self._skips + 1
+        if self._skips >= _MAX_SKIPS:
+            raise UsageError(
+                f"the gradient was not finite in {_MAX_SKIPS} optimiser steps in a row; "
+                "lower --lr, or check the size of the rewards"
+            )
+        if not finite:
+            notify(f"Skipped optimiser step {self.steps}: its gradient is not finite.")
+        return stats
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Every trained weight and its Adam state, by name: to save, or to load into."""
+        names = {p: name for name, p in self._parameters.items()}
+        tensors: dict[str, Tensor] = {}
+        for _, _, adamw in self._groups:
+            for p in (p for group in adamw.param_groups for p in group["params"]):
+                if not adamw.state[p]:  # torch makes it at the first step
+                    adamw.state[p]["step"] = torch.zeros((), device=p.device)
+                    adamw.state[p]["exp_avg"] = torch.zeros_like(p)
+                    adamw.state[p]["exp_avg_sq"] = torch.zeros_like(p)
+                tensors[names[p]] = p.detach()
+                tensors |= {f"adamw.{names[p]}.{k}": v for k, v in adamw.state[p].items()}
+        return tensors
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps": self.steps, "skips": self._skips}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.steps, self._skips = state["steps"], state["skips"]

@@ -1,0 +1,162 @@
+"""What a person sees of a run: the progress bar, a few responses, trackers and the summary."""
+
+import hashlib
+import importlib.util
+import io
+import os
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from infra.errors import UsageError, notify
+
+_HEADLINE = ("reward", "loss", "accuracy", "kl")
+_SHOWN = 4  # responses
+_SILENT_STEPS = 5
+
+
+def check_trackers(names: Sequence[str]) -> None:
+    for name in names:
+        if importlib.util.find_spec(name) is None:
+            raise UsageError(f"--tracker {name} is not installed; run pip install '.[{name}]'")
+
+
+class Report:
+    def __init__(self, folder: Path, step: int, total: int) -> None:
+        self._folder, self._first, self._total, self._began = folder, step, total, time.monotonic()
+        # A bar that redraws itself would fill a job's log file: there, print a line per step.
+        self._live = sys.stderr.isatty()
+        self._bar = tqdm(
+            total=total,
+            initial=step,
+            unit="step",
+            smoothing=0.1,
+            mininterval=0,
+            file=sys.stderr if self._live else _Nowhere(),
+            dynamic_ncols=self._live,
+        )
+        self._trackers: dict[str, _Tracker] = {}
+        self._silent = 0  # steps in a row in which no group had a signal
+        self._evaluations: list[dict[str, Any]] = []
+
+    def track(self, names: Sequence[str], run_name: str, run_id: str, flags: dict) -> None:
+        for name in names:
+            tracker = self._trackers[name] = _Wandb() if name == "wandb" else _TensorBoard()
+            self._guard(name, tracker.start, self._folder, run_name, run_id, flags, self._first)
+
+    def _guard(self, name: str, call: Callable[..., None], *args: Any) -> None:
+        try:
+            call(*args)
+        except Exception as error:
+            del self._trackers[name]
+            notify(f"{name} failed ({error}); the run goes on, with metrics.jsonl as its record.")
+
+    def line(self, line: dict[str, Any], samples: list[dict[str, Any]], has_eval: bool) -> None:
+        step, evaluation = line["step"], "eval/rows" in line
+        if evaluation:
+            self._evaluations.append(line)
+            self._bar.unpause()  # keep the evaluation's time out of the estimate
+            _say(f"Held out, step {step}: {_headline(line, 'eval/')}")
+        elif "seconds" in line:
+            self._watch_signal(line)
+            self._bar.set_postfix_str(_headline(line), refresh=False)
+            self._bar.update()
+            if not self._live:
+                notify(str(self._bar))
+        first = 0 if has_eval else 1
+        if evaluation == has_eval and step in (first, self._total):
+            distinct = {sample["prompt"]: sample for sample in reversed(samples)}
+            for prompt in list(dict.fromkeys(sample["prompt"] for sample in samples))[:_SHOWN]:
+                response, reward = distinct[prompt]["response"], distinct[prompt]["reward"]
+                shown = f"{_clip(prompt)!r} -> {_clip(response)!r}"
+                _say(f"  {'none' if reward is None else f'{reward:+.2f}'}  {shown}")
+        numbers = {k: v for k, v in line.items() if v is not None and k != "step"}
+        for name, tracker in list(self._trackers.items()):
+            self._guard(name, tracker.log, step, numbers)
+
+    def _watch_signal(self, line: dict[str, Any]) -> None:
+        self._silent = self._silent + 1 if line.get("no_signal") == 1 else 0
+        if self._silent % 50 == _SILENT_STEPS:
+            notify(
+                f"Warning: for {self._silent} steps in a row, all responses to a prompt got the "
+                "same reward, so there is no signal to learn from. The task may be too hard or too "
+                f"easy ({line['cut_off']:.0%} of responses were cut off by --max-new-tokens). Read "
+                "samples.jsonl; try a larger --group-size or --temperature, or partial credit."
+            )
+
+    def summary(self, step: int, ending: str) -> None:
+        self._bar.close()
+        minutes = (time.monotonic() - self._began) / 60
+        _say(f"Trained {step - self._first:,} steps in {minutes:.1f} minutes.")
+        for line in self._evaluations[:1] + self._evaluations[1:][-1:]:
+            _say(f"  held out, step {line['step']}: {_headline(line, 'eval/')}")
+        _say(ending)
+
+    def close(self) -> None:
+        self._bar.close()
+        for name, tracker in list(self._trackers.items()):
+            self._guard(name, tracker.close)
+
+
+class _Nowhere(io.StringIO):
+    def write(self, text: str) -> int:
+        return len(text)
+
+
+def _say(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"  # a model may write what the terminal cannot show
+    tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding))
+    sys.stdout.flush()
+
+
+def _clip(text: str, limit: int = 160) -> str:
+    return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
+
+
+def _headline(line: dict[str, Any], prefix: str = "") -> str:
+    names = [*_HEADLINE, *(k.removeprefix(prefix) for k in line if "pass@" in k)]
+    values = {name: line.get(prefix + name) for name in names}
+    return ", ".join(f"{name} {value:.3f}" for name, value in values.items() if value is not None)
+
+
+class _Wandb:
+    def start(self, folder: Path, name: str, run_id: str, flags: dict, step: int) -> None:
+        import wandb
+
+        self.run = wandb.init(
+            project=os.environ.get("WANDB_PROJECT", "plainrlhf"),
+            name=name,
+            id=os.environ.get("WANDB_RUN_ID") or hashlib.sha256(run_id.encode()).hexdigest()[:16],
+            resume="allow",
+            dir=os.environ.get("WANDB_DIR", folder),
+            config=flags,
+        )
+        self.run.define_metric("*", step_metric="step")  # its own counter cannot go back
+
+    def log(self, step: int, numbers: dict[str, float]) -> None:
+        self.run.log({"step": step} | numbers)
+
+    def close(self) -> None:
+        self.run.finish()
+
+
+class _TensorBoard:
+    def start(self, folder: Path, name: str, run_id: str, flags: dict, step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        # Hides what a killed run logged after the checkpoint that this one resumes from.
+        self.writer = SummaryWriter(str(folder / "tensorboard" / name), purge_step=step + 1)
+
+    def log(self, step: int, numbers: dict[str, float]) -> None:
+        for name, value in numbers.items():
+            self.writer.add_scalar(name, value, step)
+
+    def close(self) -> None:
+        self.writer.close()
+
+
+_Tracker = _Wandb | _TensorBoard

@@ -1,0 +1,342 @@
+"""The course of a run: whose turn it is, what is logged, and when it saves and stops.
+
+A script's loop takes one turn at a time, a training step or an evaluation. Whatever ends a run
+early, the checkpoint that it leaves lies between two turns, so that resuming repeats nothing.
+"""
+
+from __future__ import annotations
+
+import shutil
+import signal
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import torch
+from annotated_types import Ge, Lt
+from torch import Tensor
+
+from infra import atomic, checkpoint, config
+from infra.checkpoint import step_folders, step_name
+from infra.errors import UsageError, notify, require
+from infra.export import export
+from infra.flags import Count, NonNegative, Size
+from infra.optim import Optimizer
+from infra.report import Report, check_trackers
+from infra.run_folder import RunFolder
+from infra.stats import Stats, peak_memory, take_phases
+from model import Transformer
+
+if TYPE_CHECKING:
+    from infra.inputs import Inputs
+
+_PROFILED_STEPS = 3
+
+
+@dataclass(frozen=True)
+class RunArgs:
+    """The run: its length, folder, checkpoints and logs."""
+
+    steps: Count | None = None  # Steps to train, cycling the data; 0 only evaluates.
+    epochs: Size | None = None  # Passes over the data if --steps is not set; by default 1.
+    seed: Annotated[int, Ge(0), Lt(2**32)] = 0  # Of data order, sampling and new weights.
+    config: str | None = None  # Flags from a TOML file or a run's config.json; these here win.
+    out_dir: str | None = None  # A folder or fsspec URL; by default a new one under runs/.
+    resume: bool = False  # Go on from the newest checkpoint, or start afresh if there is none.
+    save_every: Count = 0  # Steps between checkpoints, besides the last step's; 0 for none.
+    save_minutes: NonNegative = 30.0  # Minutes between checkpoints; 0 for none.
+    keep: Size = 2  # Checkpoints to keep.
+    export_every: Count = 0  # Steps between Hugging Face exports to exports/; 0 for none.
+    upload_to: str | None = None  # An fsspec URL that gets a copy of the folder at every save.
+    eval_every: Count = 0  # Steps between evaluations, besides the first and last; 0 for none.
+    patience: Count = 0  # Stop after this many evaluations with no new best, and keep the best.
+    min_delta: NonNegative = 0.0  # How much a new best must gain in reward, or drop in loss.
+    tracker: tuple[Literal["wandb", "tensorboard"], ...] = ()  # Also send the metrics here.
+    run_name: str | None = None  # The run's name in a tracker; by default its folder's.
+    profile: bool = False  # Write a Chrome trace of three steps to trace.json.
+
+    def __post_init__(self) -> None:
+        require(bool(self.eval_every) or not self.patience, "--patience needs --eval-every")
+        require(bool(self.patience) or not self.min_delta, "--min-delta needs --patience")
+        found = bool(self.out_dir or self.upload_to)
+        require(found or not self.resume, "--resume needs the --out-dir of the run to go on with")
+        two_urls = "://" in (self.out_dir or "") and bool(self.upload_to)
+        require(not two_urls, "with --upload-to, --out-dir must be a local folder")
+
+
+class Interrupted(KeyboardInterrupt):
+    """SIGTERM or Ctrl-C."""
+
+    def __init__(self, number: int) -> None:
+        self.signal = number
+
+
+@dataclass
+class _Progress:
+    step: int = 0  # finished training steps
+    evaluated: int = -1  # the last step that was evaluated
+    best: float | None = None  # early stopping: the best evaluation, higher being better
+    best_step: int = 0
+    since_best: int = 0  # evaluations
+
+
+class Run:
+    """Reads `run` from a script's `Args`, and records all of its flags."""
+
+    def __init__(self, args: Any) -> None:
+        self.args: RunArgs = args.run
+        check_trackers(self.args.tracker)
+        self.folder = RunFolder(config.flatten(args))
+        self._close = weakref.finalize(self, self.folder.close)  # also if the set-up fails
+        self.started = self.folder.started
+        self.evaluating = False
+        self._progress = _Progress()
+        self._setup_seconds: float | None = None
+        self._signal: int | None = None
+        self._in_turn = False
+        self._profiler: torch.profiler.profile | None = None
+        if args.compute.torch_device.index is not None:
+            torch.cuda.set_device(args.compute.torch_device)
+        checkpoint.seed_everything(self.args.seed)
+
+    @property
+    def step(self) -> int:
+        """The number of finished training steps."""
+        return self._progress.step
+
+    @contextmanager
+    def setup(self) -> Iterator[None]:
+        """Time a model pass that is done up front."""
+        began = time.perf_counter()
+        yield
+        self._setup_seconds = time.perf_counter() - began
+
+    @contextmanager
+    def resumable(
+        self, inputs: Inputs, model: Transformer, optimizer: Optimizer, **state: Any
+    ) -> Iterator[None]:
+        """Restore the newest checkpoint, run the loop inside, and export `model` after it.
+
+        Checkpoints hold all that `optimizer` trains, the data position, the random generators,
+        and `state`: tensors, or dataclasses of JSON values, which are restored in place.
+        """
+        self._inputs, self._model, self._optimizer = inputs, model, optimizer
+        self._tensors = {f"state.{k}": v for k, v in state.items() if isinstance(v, Tensor)}
+        self._objects = {k: v for k, v in state.items() if not isinstance(v, Tensor)}
+        with ExitStack() as stack:
+            stack.callback(self._close)
+            self._restore()
+            self._report = Report(self.folder.path, self.step, inputs.steps)
+            stack.callback(self._report.close)
+            stack.callback(self._stop_profile)
+            name = self.args.run_name or self.folder.path.name
+            self._report.track(self.args.tracker, name, f"{self.started} {name}", self.folder.flags)
+            if self._setup_seconds is not None and self.step == 0:
+                self._write({"step": 0, "setup_seconds": self._setup_seconds}, [])
+            if threading.current_thread() is threading.main_thread():
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    stack.callback(signal.signal, number, signal.signal(number, self._on_signal))
+            try:
+                yield
+            except BaseException:
+                self._rescue()
+                raise
+            self._finish()
+
+    def unfinished(self) -> bool:
+        """Begin the next turn, if one is left; `evaluating` says of which kind it is."""
+        args, p, total = self.args, self._progress, self._inputs.steps
+        self._between_turns = self._snapshot()
+        self._in_turn = True
+        if self._signal is not None:
+            raise Interrupted(self._signal)
+        due = p.step in (0, total) or _every(args.eval_every, p.step)
+        self.evaluating = due and p.evaluated < p.step and len(self._inputs.held_out) > 0
+        if self._out_of_patience() or (p.step >= total and not self.evaluating):
+            self._in_turn = False
+            return False
+        if self.evaluating:  # the same draws each time, and none taken from training's
+            checkpoint.seed_everything((args.seed + 1) % 2**32)
+        elif args.profile and p.step == min(self._first_step + 1, total - 1):  # once warm
+            self._profiler, self._profile_end = torch.profiler.profile(), p.step + _PROFILED_STEPS
+            self._profiler.start()
+        take_phases()
+        self._began = time.perf_counter()
+        return True
+
+    def log(self, stats: Stats) -> None:
+        """End the turn: record it, and save what is due."""
+        self._in_turn = False
+        args, p, seconds = self.args, self._progress, time.perf_counter() - self._began
+        if self.evaluating:
+            checkpoint.set_rng_state(self._between_turns["rng"])
+            p.evaluated = p.step
+            numbers = {"rows": len(self._inputs.held_out), **stats.means(), "seconds": seconds}
+            self._write(
+                {"step": p.step} | {f"eval/{k}": v for k, v in numbers.items()}, stats.samples
+            )
+            if args.patience:
+                self._keep_best(numbers)
+            return
+
+        p.step += 1
+        speed = {"tokens_per_second": round(stats.tokens / seconds, 1)} | peak_memory()
+        line = {"step": p.step, "seconds": seconds} | stats.means() | take_phases() | speed
+        self._write(line, stats.samples)
+        if self._profiler and p.step == self._profile_end:
+            self._stop_profile()
+        if _every(args.export_every, p.step):
+            self._export(f"exports/{step_name(p.step)}")
+        overdue = 0 < args.save_minutes * 60 <= time.monotonic() - self._saved_at
+        if overdue or _every(args.save_every, p.step) or p.step == self._inputs.steps:
+            self._save(self._snapshot())
+        elif _every(args.export_every, p.step):
+            self._upload()
+
+    def _write(self, line: dict[str, Any], samples: list[dict[str, Any]]) -> None:
+        place = {"step": self.step, "split": "eval" if self.evaluating else "train"}
+        self.folder.append("samples.jsonl", [place | sample for sample in samples])
+        self.folder.append("metrics.jsonl", [line])
+        self._report.line(line, samples, has_eval=len(self._inputs.held_out) > 0)
+
+    # Checkpoints
+
+    def _snapshot(self) -> dict[str, Any]:
+        """All state but the tensors."""
+        return {
+            "progress": dict(vars(self._progress)),
+            "loader": self._inputs.loader.state_dict(),
+            "optimizer": self._optimizer.state_dict(),
+            "objects": {name: deepcopy(vars(obj)) for name, obj in self._objects.items()},
+            "rng": checkpoint.rng_state(),
+            "log_sizes": self.folder.log_sizes(),
+            "fingerprints": self._inputs.fingerprints,
+        }
+
+    def _restore(self) -> None:
+        newest, sizes = self.folder.newest_checkpoint(), {}
+        if newest is not None:
+            state = checkpoint.read_state(newest)
+            for name, fingerprint in self._inputs.fingerprints.items():
+                if state["fingerprints"].get(name, fingerprint) != fingerprint:
+                    raise UsageError(
+                        f"{name} has changed since {newest} was written; put it back, "
+                        "or start a new run in another --out-dir"
+                    )
+            self._progress, sizes = _Progress(**state["progress"]), state["log_sizes"]
+            if self.step > self._inputs.steps:
+                raise UsageError(f"{newest} is past the end of the run; raise --steps or --epochs")
+            checkpoint.load_into(newest, self._optimizer.tensors() | self._tensors)
+            self._inputs.loader.load_state_dict(state["loader"])
+            self._optimizer.load_state_dict(state["optimizer"])
+            for name, obj in self._objects.items():
+                vars(obj).update(state["objects"][name])
+            checkpoint.set_rng_state(state["rng"])
+            notify(f"Resuming from {newest}.")
+        self._first_step = self._saved_step = self.step
+        self._saved_best, self._saved_at = self._progress.best_step, time.monotonic()
+        self.folder.write_config()
+        self.folder.cut_logs(sizes)
+        self._upload(must=True)  # a wrong URL should fail now, not after hours
+
+    def _save(self, state: dict[str, Any]) -> None:
+        step, parent = state["progress"]["step"], self.folder.path / "checkpoints"
+        if step == self._saved_step:  # at most an evaluation is newer, and that can run again
+            return
+        self.folder.sync_logs()
+        checkpoint.save(parent / step_name(step), self._optimizer.tensors() | self._tensors, state)
+        self._saved_step, self._saved_best = step, state["progress"]["best_step"]
+        for old in step_folders(parent)[: -self.args.keep]:
+            atomic.remove(old)
+        self._upload()
+        self._saved_at = time.monotonic()
+
+    def _upload(self, must: bool = False) -> None:
+        try:
+            if self.folder.remote:
+                self.folder.remote.upload(self.args.keep)
+        except UsageError as error:
+            if must:
+                raise UsageError(f"{error}. The run's files are in {self.folder.path}") from error
+            notify(f"{error}. The next save will try again.")
+
+    def _weights_untouched(self) -> bool:
+        return self._in_turn and self._optimizer.steps == self._between_turns["optimizer"]["steps"]
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        """Give up the turn if it has not moved the weights yet; otherwise let it finish."""
+        if number == self._signal == signal.SIGINT:
+            self._in_turn = False
+            raise Interrupted(number)
+        self._signal = number
+        if self._weights_untouched():
+            raise Interrupted(number)
+
+    def _rescue(self) -> None:
+        if self._weights_untouched():
+            self._in_turn = False
+            if self._signal == signal.SIGINT:
+                notify("Saving first; press Ctrl-C again to skip that.")
+            try:
+                self._save(self._between_turns)
+            except Exception as error:  # must not hide why the run is ending
+                notify(f"No last checkpoint: {error}")
+        if self._saved_step:
+            place = self.args.out_dir or self.folder.path
+            notify(f"Step {self._saved_step} is saved. To go on: --out-dir {place} --resume")
+
+    # Exports and early stopping
+
+    def _export(self, name: str) -> None:
+        with atomic.replacing(self.folder.path / name) as scratch:
+            scratch.mkdir()
+            export(self._model, self._inputs.models.model, self._inputs.tokenizer, scratch)
+
+    def _out_of_patience(self) -> bool:
+        return 0 < self.args.patience <= self._progress.since_best
+
+    def _keep_best(self, numbers: dict[str, Any]) -> None:
+        p, loss = self._progress, numbers.get("loss")
+        value = numbers.get("reward", None if loss is None else -loss)
+        p.since_best += 1
+        if value is not None and (p.best is None or value > p.best + self.args.min_delta):
+            p.best, p.best_step, p.since_best = value, p.step, 0
+            self._export(f"best/{step_name(p.step)}")
+            self._prune_best(p.step, self._saved_best)  # resuming would need the second
+
+    def _prune_best(self, *kept: int) -> None:
+        for folder in step_folders(self.folder.path / "best"):
+            if folder.name not in map(step_name, kept):
+                atomic.remove(folder)
+
+    def _finish(self) -> None:
+        self._save(self._snapshot())
+        p, final = self._progress, self.folder.path / "final"
+        best = self.folder.path / "best" / step_name(p.best_step)
+        if p.best is not None and best.exists():
+            with atomic.replacing(final) as scratch:
+                shutil.copytree(best, scratch)
+            which = f"The best model, of step {p.best_step},"
+        else:
+            self._export("final")
+            which = "The model"
+        self._upload(must=True)
+        early = f"Stopped early: {p.since_best} evaluations brought no new best. "
+        copy = f" and {self.folder.remote.url.rstrip('/')}/final" if self.folder.remote else ""
+        ending = f"{early if self._out_of_patience() else ''}{which} is in {final}{copy}"
+        self._report.summary(p.step, ending)
+
+    def _stop_profile(self) -> None:
+        profiler, self._profiler = self._profiler, None
+        if profiler is not None:
+            profiler.stop()
+            profiler.export_chrome_trace(str(self.folder.path / "trace.json"))
+
+
+def _every(interval: int, step: int) -> bool:
+    return interval > 0 and step % interval == 0

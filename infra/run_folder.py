@@ -1,0 +1,178 @@
+"""A run's folder: who may write to it, its config.json, and its two logs."""
+
+import json
+import os
+import platform
+import shlex
+import sys
+import tempfile
+from contextlib import suppress
+from datetime import datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from infra import atomic, config
+from infra.checkpoint import step_folders
+from infra.errors import UsageError
+from infra.remote import Remote
+
+LOGS = ("metrics.jsonl", "samples.jsonl")
+# Flags that say how long, where and how a run goes, but not what the experiment is.
+_MAY_CHANGE = {
+    *("steps", "epochs", "out_dir", "resume", "config", "upload_to", "cache_dir"),
+    *("save_every", "save_minutes", "keep", "export_every", "eval_every", "log_samples"),
+    *("tracker", "run_name", "profile", "reward_timeout", "reward_tries"),
+    *("device", "kernels", "micro_batch_tokens", "rollout_batch_size"),
+}
+
+
+class RunFolder:
+    """Holds the folder's lock from construction until `close`."""
+
+    def __init__(self, flags: dict[str, Any]) -> None:
+        self.flags = json.loads(json.dumps(flags, default=str))  # as config.json would hold them
+        self.started = datetime.now().replace(microsecond=0)
+        self._script = Path(sys.argv[0]).stem
+        out_dir, url = flags["out_dir"], flags["upload_to"]
+        if out_dir and "://" in out_dir:  # work in a local folder, and keep the copy there
+            out_dir, url = None, out_dir
+        self._generated = out_dir is None
+        try:
+            self.path = Path(out_dir).expanduser() if out_dir else self._new_folder()
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = FileLock(self.path / ".lock")
+            self._lock.acquire(blocking=False)
+        except Timeout:
+            raise UsageError(
+                f"another run is writing to {self.path}; stop it, or choose another --out-dir"
+            ) from None
+        except OSError as error:
+            raise UsageError(
+                f"cannot write to {out_dir or 'runs/'} ({error}); choose another --out-dir"
+            ) from error
+        try:
+            self.remote = Remote(url, self.path) if url else None
+            self._reopen() if flags["resume"] else self._check_unused()
+        except BaseException:
+            self.close()
+            raise
+
+    def _new_folder(self) -> Path:
+        Path("runs").mkdir(exist_ok=True)
+        name = f"{self._script}-{self.started:%Y%m%d-%H%M%S}"
+        try:
+            (Path("runs") / name).mkdir()
+        except FileExistsError:
+            return Path("runs") / Path(tempfile.mkdtemp(prefix=f"{name}-", dir="runs")).name
+        return Path("runs") / name
+
+    def _holds_run(self) -> bool:
+        """A start that failed before its first line of metrics leaves nothing to protect."""
+        outputs = any((self.path / name).exists() for name in ("checkpoints", "final"))
+        return outputs or self.log_sizes()["metrics.jsonl"] > 0
+
+    def _record(self) -> dict[str, Any] | None:
+        file = self.path / "config.json"
+        record = config.read_config(file) if file.exists() else None
+        if record is not None and "command" not in record:
+            raise UsageError(f"{file} is not a run's, and would be lost; choose another --out-dir")
+        return record
+
+    def _check_unused(self) -> None:
+        self._record()
+        if self._holds_run():
+            raise UsageError(
+                f"{self.path} already holds a run; add --resume, or choose another --out-dir"
+            )
+        if self.remote and self.remote.holds_run():
+            raise UsageError(
+                f"{self.remote.url} already holds a run; add --resume, or choose another URL"
+            )
+
+    def _reopen(self) -> None:
+        record = self._record()
+        if record is not None or self._holds_run():
+            atomic.sweep(self.path)
+        if self.remote and self.remote.holds_run():
+            if record is not None and self._holds_run():
+                self._check_same(record)  # before the download replaces its logs
+            newest = self.newest_checkpoint()
+            self.remote.download(newest.name if newest else None)
+            record = self._record()
+        if not self._holds_run():
+            return
+        if record is None:
+            raise UsageError(f"{self.path} has no config.json to resume; choose another --out-dir")
+        self._check_same(record)
+        if (self.path / "final").exists() and not self.newest_checkpoint() and record["steps"] != 0:
+            raise UsageError(
+                f"{self.path} holds a finished run but no checkpoint, so --resume would start "
+                f"over and replace it; go on with --model {self.path / 'final'} and a new --out-dir"
+            )
+        self.started = datetime.fromisoformat(record["started"])  # chat templates may print it
+
+    def _check_same(self, record: dict[str, Any]) -> None:
+        free = _MAY_CHANGE - ({"eval_every"} if self.flags["patience"] else set())
+        changed = [
+            f"{config.spell(name)} was {record[name]!r} and is now {value!r}"
+            for name, value in self.flags.items()
+            if name in record and name not in free and record[name] != value
+        ]
+        gone = record.keys() - self.flags.keys() - set(config.RECORD_KEYS)
+        if gone:
+            changed = [f"{record['script']}.py wrote it, with {config.spell(min(gone))}"]
+        if changed:
+            raise UsageError(
+                f"--resume would change the experiment in {self.path}: {'; '.join(changed)}. "
+                "Use the old flags, or start a new run in another --out-dir"
+            )
+
+    def newest_checkpoint(self) -> Path | None:
+        return next(reversed(step_folders(self.path / "checkpoints")), None)
+
+    def write_config(self) -> None:
+        versions = {"python": platform.python_version()}
+        for package in ("plainrlhf", "torch", "triton", "tokenizers", "safetensors", "numpy"):
+            with suppress(metadata.PackageNotFoundError):
+                versions[package] = metadata.version(package)
+        record = {
+            "format_version": config.FORMAT_VERSION,
+            "script": self._script,
+            "command": shlex.join(["python", *sys.argv]),
+            "started": self.started.isoformat(),
+            "versions": versions,
+        }
+        with atomic.replacing(self.path / "config.json") as scratch:
+            scratch.write_text(json.dumps(record | self.flags, indent=2) + "\n")
+
+    def append(self, log: str, lines: list[dict[str, Any]]) -> None:
+        if lines:
+            with (self.path / log).open("a", encoding="utf-8", newline="\n") as file:
+                file.write("".join(json.dumps(line) + "\n" for line in lines))
+
+    def log_sizes(self) -> dict[str, int]:
+        paths = {name: self.path / name for name in LOGS}
+        return {name: path.stat().st_size if path.exists() else 0 for name, path in paths.items()}
+
+    def cut_logs(self, sizes: dict[str, int]) -> None:
+        """Drop what was logged after a checkpoint, since those steps will run again."""
+        for name, size in self.log_sizes().items():
+            if size > sizes.get(name, 0):
+                os.truncate(self.path / name, sizes.get(name, 0))
+
+    def sync_logs(self) -> None:
+        """A checkpoint must not reach the disk before the lines that it counts."""
+        for name in LOGS:
+            if (self.path / name).exists():
+                with (self.path / name).open("ab") as file:
+                    os.fsync(file.fileno())
+
+    def close(self) -> None:
+        self._lock.release()
+        if self._generated and not (self.path / "config.json").exists():  # it never started
+            with suppress(OSError):
+                (self.path / ".lock").unlink(missing_ok=True)
+                self.path.rmdir()

@@ -1,0 +1,148 @@
+"""Prompts in, scored responses out: generation, rewards, and the record of both."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from data import Example
+from infra.errors import UsageError, notify, require
+from infra.flags import Count, NonNegative, Size
+from infra.inputs import Inputs
+from infra.reward_model import StepScorer
+from infra.rewards import Rewards
+from infra.run import Run
+from infra.stats import Stats, phase
+from infra.tasks import find_task
+from model import Response, Sampling, Transformer, generate
+
+# Beside a process reward, the outcome of a response that no reward judges (Sun et al. 2024).
+_UNKNOWN_OUTCOME = 0.25
+
+
+@dataclass(frozen=True)
+class SamplerArgs:
+    """Rollouts and their record."""
+
+    # Responses generated at once, in whole groups: changes memory and speed, never the result.
+    rollout_batch_size: Size = 256
+    eval_temperature: NonNegative | None = None  # In evaluation; by default --temperature.
+    log_samples: Count = 4  # Responses per training step to write to samples.jsonl.
+
+
+class Sampler:
+    """Reads `sampling`, `sampler`, `rewards` and `data` from a script's `Args`."""
+
+    def __init__(
+        self,
+        args: Any,
+        inputs: Inputs,
+        run: Run,
+        process_reward: str | None = None,
+        step_separator: str = "\n\n",
+    ) -> None:
+        self.args: SamplerArgs = args.sampler
+        self.inputs, self.run, tokenizer = inputs, run, inputs.tokenizer
+        self.sampling: Sampling = replace(args.sampling, stop_ids=tokenizer.stop_ids)
+        fits = self.sampling.min_new_tokens <= self.sampling.max_new_tokens
+        require(fits, "--min-new-tokens must be at most --max-new-tokens")
+        require(all(self.sampling.stop), "--stop cannot be empty text")
+        if any("\\n" in text for text in self.sampling.stop):
+            notify("--stop holds a backslash and an n. For a line break in bash, write $'\\n'.")
+
+        self._steps = None
+        if process_reward:
+            self._steps = StepScorer(process_reward, tokenizer, args.compute, step_separator)
+        named = [args.data.task] if args.data.task else args.data.data
+        default = [name for name in named if hasattr(find_task(name), "reward")]
+        self._rewards = None
+        if args.rewards.reward or default or not process_reward:
+            self._rewards = Rewards(args.rewards, tokenizer, args.compute, default)
+            for dataset in filter(len, (inputs.train, inputs.held_out)):
+                self._rewards.check(dataset[0])
+        self.reward_models: list[str] = self._rewards.models if self._rewards else []
+
+    def sample(
+        self, policy: Transformer, group_size: int, stats: Stats
+    ) -> tuple[list[Response], Tensor]:
+        """Responses to the next batch of prompts, and their scores [P * G]: NaN for none."""
+        examples = self.inputs.loader.next()
+        responses, scores = self._respond(policy, examples, group_size, self.sampling, stats)
+        del stats.samples[self.args.log_samples :]
+        if scores.isnan().all():
+            notify(f"No reward applies to any response of step {self.run.step + 1}.")
+        return responses, scores
+
+    def evaluate(self, policy: Transformer, group_size: int, stats: Stats) -> Tensor:
+        """Respond to every held-out prompt. Returns the scores [rows, G]."""
+        sampling = self.sampling
+        if self.args.eval_temperature is not None:
+            sampling = replace(sampling, temperature=self.args.eval_temperature)
+        size = max(1, self.args.rollout_batch_size // group_size)
+        scores = [
+            self._respond(policy, examples, group_size, sampling, stats)[1]
+            for examples in self.inputs.held_out_batches(size)
+        ]
+        return torch.cat(scores).view(-1, group_size)
+
+    @phase("reward")
+    def score_steps(self, responses: Sequence[Response]) -> list[tuple[list[int], Tensor]]:
+        """Per response: the tokens up to each step's end, and the process reward model's logits."""
+        assert self._steps is not None
+        device = self.inputs.compute.torch_device
+        return [(ends, logits.to(device)) for ends, logits in self._steps(responses)]
+
+    def _respond(
+        self,
+        policy: Transformer,
+        examples: list[Example],
+        group_size: int,
+        sampling: Sampling,
+        stats: Stats,
+    ) -> tuple[list[Response], Tensor]:
+        tokenizer, responses = self.inputs.tokenizer, []
+        size = max(1, self.args.rollout_batch_size // group_size)
+        with phase("generate"):
+            for start in range(0, len(examples), size):
+                prompts = [example.prompt for example in examples[start : start + size]]
+                responses += generate(
+                    policy, prompts, sampling, group_size, lambda i: tokenizer.decode(i, False)
+                )
+        if not torch.cat([r.output.logp for r in responses]).isfinite().all():
+            raise UsageError("the policy's logits are not finite; lower --lr, or check --model")
+
+        scores = self._score([e for e in examples for _ in range(group_size)], responses, stats)
+        stats.count_tokens(responses)
+        stats.add(
+            entropy=torch.cat([r.output.entropy for r in responses]),
+            response_len=torch.tensor([r.length for r in responses]),
+            cut_off=torch.tensor([not r.stopped for r in responses]),
+        )
+        stats.samples += [
+            {
+                "prompt": tokenizer.decode(r.prompt, skip_special=False),
+                "response": tokenizer.decode(r.response),
+                "reward": None if score.isnan() else score.item(),
+                "prompt_ids": r.prompt,
+                "response_ids": r.response,
+                "logprobs": r.output.logp.tolist(),
+            }
+            for r, score in zip(responses, scores, strict=True)
+        ]
+        return responses, scores.to(policy.device)
+
+    @phase("reward")
+    def _score(self, examples: list[Example], responses: list[Response], stats: Stats) -> Tensor:
+        total, parts = torch.full((len(responses),), torch.nan), {}
+        if self._rewards is not None:
+            self._rewards.step = self.run.step
+            scores = self._rewards(examples, responses)
+            total, parts = scores.total, scores.parts
+        unscored = total.isnan()
+        if self._steps is not None:
+            total = total.nan_to_num(_UNKNOWN_OUTCOME)
+        stats.add(reward=total[~total.isnan()], unscored=unscored)
+        stats.add(**{f"reward/{name}": part[~part.isnan()] for name, part in parts.items()})
+        return total

@@ -1,0 +1,85 @@
+"""What one step or evaluation measured: means of its numbers, time per phase, and memory."""
+
+import math
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from fractions import Fraction
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from data import Sample
+
+
+class Stats:
+    """Each name's mean over all elements that were added under it."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, Fraction] = defaultdict(Fraction)  # exact: equal rates stay equal
+        self._counts: dict[str, int] = defaultdict(int)
+        self._broken: set[str] = set()
+        self.tokens = 0
+        self.samples: list[dict[str, Any]] = []  # lines for samples.jsonl
+
+    def add(self, **values: Tensor | float) -> None:
+        for name, value in values.items():
+            if isinstance(value, Tensor):
+                total, count = value.detach().double().sum().item(), value.numel()
+            else:
+                total, count = value, 1
+            self._counts[name] += count
+            if math.isfinite(total):
+                self._sums[name] += Fraction(total)
+            else:
+                self._broken.add(name)
+
+    def count_tokens(self, samples: Sequence[Sample]) -> None:
+        """Count the step's tokens: every response, and a prompt once for its group."""
+        self.tokens += sum(len(prompt) for prompt, _ in groupby(s.prompt for s in samples))
+        self.tokens += sum(len(sample.response) for sample in samples)
+
+    def means(self) -> dict[str, float | None]:
+        """None where there was nothing to average, or it was not finite: JSON has no NaN."""
+        return {
+            name: float(self._sums[name] / count) if count and name not in self._broken else None
+            for name, count in self._counts.items()
+        }
+
+
+_seconds: dict[str, float] = defaultdict(float)
+
+
+@contextmanager
+def phase(name: str) -> Iterator[None]:
+    """Time a block or function as `seconds/<name>`, and name it in a --profile trace."""
+    start = time.perf_counter()
+    with torch.profiler.record_function(name):
+        yield
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    _seconds[name] += time.perf_counter() - start
+
+
+def take_phases() -> dict[str, float]:
+    """The time per phase since the last call."""
+    taken = {f"seconds/{name}": round(seconds, 4) for name, seconds in _seconds.items()}
+    _seconds.clear()
+    return taken
+
+
+def peak_memory() -> dict[str, float]:
+    """The most memory held so far, by this process and on its GPU."""
+    peaks = {}
+    if sys.platform != "win32":
+        import resource
+
+        unit = 1 if sys.platform == "darwin" else 1024
+        peaks["peak_memory_gib"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    if torch.cuda.is_initialized():
+        peaks["peak_gpu_memory_gib"] = torch.cuda.max_memory_allocated()
+    return {name: round(size / 2**30, 3) for name, size in peaks.items()}

@@ -1,0 +1,89 @@
+"""A frozen model's log-probability of each response in a data set, computed once per row."""
+
+import hashlib
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+from torch import Tensor
+
+from data import Example, micro_batches
+from infra import atomic
+from infra.errors import notify, require
+from infra.inputs import Inputs
+from infra.run import Run
+from infra.stats import phase
+from model import Transformer
+
+
+class ReferenceLogps:
+    """Reads `ref_model`, `precompute_ref`, `data` and `compute` from a script's `Args`."""
+
+    def __init__(self, args: Any, inputs: Inputs, run: Run) -> None:
+        require(
+            not any(part._augments for part, _ in inputs.train._parts),
+            "the task's augment() changes rows at every read, so their reference "
+            "log-probabilities cannot be kept; have its rows() list the variants instead",
+        )
+        self._inputs, self._name = inputs, args.ref_model
+        # A line per training row, then per held-out row; NaN until it is known.
+        self.table = torch.full((len(inputs.train) + len(inputs.held_out), 2), torch.nan)
+        self._model: Transformer | None = None
+        if args.precompute_ref:
+            with run.setup():
+                self._precompute(args.data.cache_dir)
+        else:
+            self._model = inputs.load_reference(self._name)
+
+    @torch.no_grad()
+    def __call__(self, pairs: list[Example], held_out: bool = False) -> Tensor:
+        """The summed log-probabilities of each pair's responses: [P, 2]."""
+        lines = torch.tensor([pair.index for pair in pairs]) + held_out * len(self._inputs.train)
+        new = self.table[lines].isnan().any(dim=1)
+        if new.any():
+            assert self._model is not None
+            samples = [s for i in new.nonzero()[:, 0] for s in pairs[i].samples]
+            budget, device = self._inputs.compute.micro_batch_tokens, self._model.device
+            with phase("reference"):
+                # Packed as the policy's pass is, so that equal models give a margin of exactly 0.
+                batches = micro_batches(samples, budget, device, together=2)
+                logp = torch.cat([batch.sum(self._model(batch).logp) for batch in batches])
+            # One assignment per line: with a row twice in a batch, either could win otherwise.
+            for line, values in zip(lines[new].tolist(), logp.view(-1, 2).cpu(), strict=True):
+                self.table[line] = values
+        return self.table[lines].to(self._inputs.compute.torch_device)
+
+    def _precompute(self, cache_dir: str | None) -> None:
+        inputs = self._inputs
+        inputs.check_reference(self._name)
+        key = repr((sorted(inputs.fingerprints.items()), inputs.compute.torch_dtype))
+        name = f"reference-{hashlib.sha256(key.encode()).hexdigest()[:32]}.safetensors"
+        file = (
+            Path(
+                cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "plainrlhf"
+            ).expanduser()
+            / name
+        )
+        with suppress(OSError, SafetensorError, KeyError, RuntimeError):  # none yet, or damaged
+            self.table.copy_(load(file.read_bytes())["logp"])
+        if not self.table.isnan().any():
+            notify(f"Reference log-probabilities come from {file}.")
+            return
+
+        self._model = inputs.load_reference(self._name)
+        try:
+            for pairs in inputs.first_epoch():
+                self(pairs)
+            for pairs in inputs.held_out_batches():
+                self(pairs, held_out=True)
+        finally:  # an interrupted pass keeps what it has
+            self._model = None
+            try:
+                with atomic.replacing(file) as scratch:
+                    scratch.write_bytes(save({"logp": self.table}))
+            except OSError as error:
+                notify(f"Reference log-probabilities are not cached: {error}")

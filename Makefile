@@ -1,0 +1,27 @@
+# `make run` and `make test` work from nothing. TORCH and PYTHON choose what .venv is made with.
+TORCH ?= torch==2.13.0
+PYTHON ?= python3
+ARGS ?= --lr 3e-6 --kl-coeff 0.01
+
+.PHONY: run test lint
+
+run: .venv/.run
+	.venv/bin/python ppo.py $(ARGS)
+
+test: .venv/.test
+	.venv/bin/python -m pytest -q -n 2 --dist loadfile
+
+lint: .venv/.test
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+.venv/.run: pyproject.toml
+	test -d .venv || $(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --quiet "$(TORCH)"
+	.venv/bin/python -m pip install --quiet -e .
+	touch $@
+
+.venv/.test: .venv/.run
+	.venv/bin/python -m pip install --quiet -e ".[test]"
+	touch $@

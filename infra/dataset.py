@@ -81,6 +81,7 @@ class Dataset:
     ) -> None:
         self.sizes = tuple(len(rows) for _, rows in parts)
         self.weights = weights  # one per source, or none
+        self.augmented = any(part.augments for part, _ in parts)
         self._parts, self._starts = parts, [0, *accumulate(self.sizes)]
         self._blank_row = dict.fromkeys(columns)
         content = [

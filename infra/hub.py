@@ -16,6 +16,7 @@ from huggingface_hub import errors
 from huggingface_hub.utils import validate_repo_id
 
 from infra.errors import UsageError, notify
+from infra.token_cache import cache_folder
 
 _Fetch = Callable[[str], Path | None]  # a file's name -> its local copy, if there is such a file
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
@@ -156,7 +157,7 @@ def _from_url(url: str) -> _Fetch:
             f"{url} cannot be opened ({_brief(error)}); check the protocol, "
             "and for s3, gs or https run `pip install -e '.[remote]'`"
         ) from error
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "plainrlhf/models"
+    cache = cache_folder() / "models"
 
     def fetch(filename: str) -> Path | None:
         remote = f"{root.rstrip('/')}/{filename}"

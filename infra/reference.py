@@ -1,9 +1,7 @@
 """A frozen model's log-probability of each response in a data set, computed once per row."""
 
 import hashlib
-import os
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +15,7 @@ from infra.errors import notify, require
 from infra.inputs import Inputs
 from infra.run import Run
 from infra.stats import phase
+from infra.token_cache import cache_folder
 from model import Transformer
 
 
@@ -25,7 +24,7 @@ class ReferenceLogps:
 
     def __init__(self, args: Any, inputs: Inputs, run: Run) -> None:
         require(
-            not any(part._augments for part, _ in inputs.train._parts),
+            not inputs.train.augmented,
             "the task's augment() changes rows at every read, so their reference "
             "log-probabilities cannot be kept; have its rows() list the variants instead",
         )
@@ -62,12 +61,7 @@ class ReferenceLogps:
         inputs.check_reference(self._name)
         key = repr((sorted(inputs.fingerprints.items()), inputs.compute.torch_dtype))
         name = f"reference-{hashlib.sha256(key.encode()).hexdigest()[:32]}.safetensors"
-        file = (
-            Path(
-                cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "plainrlhf"
-            ).expanduser()
-            / name
-        )
+        file = cache_folder(cache_dir) / name
         with suppress(OSError, SafetensorError, KeyError, RuntimeError):  # none yet, or damaged
             self.table.copy_(load(file.read_bytes())["logp"])
         if not self.table.isnan().any():

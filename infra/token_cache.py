@@ -83,10 +83,14 @@ def to_json(value: Any) -> bytes:
         ) from error
 
 
+def cache_folder(cache_dir: str | None = None) -> Path:
+    default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "plainrlhf")
+    return Path(os.path.expanduser(cache_dir or default))
+
+
 def cached(cache_dir: str | None, key: Any, build: Builder) -> Table:
     """The entry for `key`, a JSON value, built first if it is missing or damaged."""
-    default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "plainrlhf")
-    folder = Path(os.path.expanduser(cache_dir or default))
+    folder = cache_folder(cache_dir)
     path = folder / f"{hashlib.sha256(to_json([_VERSION, key])).hexdigest()[:32]}.tokens"
     try:
         with path.open("rb") as file:

@@ -61,19 +61,19 @@ class Tokenised:
     ) -> None:
         self.name, self._task = source.name, source.task
         self._tokenizer, self._recipe, self._names, self._limit = tokenizer, recipe, names, limit
-        self._augments = hasattr(source.task, "augment")
+        self.augments = hasattr(source.task, "augment")
         self._misfit_reported = False
 
         content, rows = _open(source, names, limit)
         code = [_hash_file(Path(__file__).with_name(f"{name}.py")) for name in _CODE]
-        hooks = self._augments or hasattr(source.task, "prepare")
+        hooks = self.augments or hasattr(source.task, "prepare")
         task = _hash_file(_task_file(source.task)) if hooks else None
         key = [content, tokenizer.fingerprint, asdict(recipe), names, limit, task, code]
         self._table = cached(
             cache_dir, key, lambda summary: self._build(_progress(source, rows, limit), summary)
         )
 
-        self.fingerprint = [self._table.digest, task if self._augments else None]
+        self.fingerprint = [self._table.digest, task if self.augments else None]
         self.groups = self._table.groups  # rows with equal prompts have equal groups
         self.rows_read: int = self._table.summary["read"]
         self.columns: list[str] = self._table.summary["columns"]
@@ -95,7 +95,7 @@ class Tokenised:
 
     def read(self, index: int, rng: random.Random) -> Example:
         """The row after the task's `augment`; as it was, if that makes it unusable."""
-        if not self._augments:
+        if not self.augments:
             return self.get(index)
         (*_, prepared), _ = self._table[index]
         notes: Counter[str] = Counter()
@@ -125,7 +125,7 @@ class Tokenised:
                     continue
                 if pairs not in (None, len(example.samples) == 2):
                     raise UsageError(MIXED)
-                record = _record(example, columns if self._augments else None)
+                record = _record(example, columns if self.augments else None)
             except UsageError as error:
                 raise UsageError(f"{place}: {error}") from error
             names |= dict.fromkeys(example.row)

@@ -4,6 +4,7 @@ import hashlib
 import json
 import pickle
 import zipfile
+import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -75,16 +76,12 @@ def load_scalar(
 
 
 def fingerprint(name: str) -> str:
-    """A digest of the architecture and of samples from every tensor, the same on any machine.
-
-    Training moves nearly every weight, so samples tell checkpoints apart without reading them.
-    """
+    """A digest of the architecture and of every weight, the same on any machine."""
     digest = hashlib.sha256(json.dumps(raw_config(name), sort_keys=True).encode())
     for key, stored in sorted(_tensors(name).items()):
-        values = stored.read().flatten()
-        if len(values) > 2**16:  # a few runs of neighbours, since disks read by the page
-            values = values.unfold(0, 2**10, (len(values) - 2**10) // 15).flatten()
-        digest.update(f"{key}{stored.shape}".encode() + values.float().numpy().tobytes())
+        content = stored.read().contiguous().flatten().view(torch.uint8).numpy()
+        checksum = zlib.crc32(content.data)  # a cryptographic hash would hold up a 7B start
+        digest.update(f"{key}{stored.shape}{checksum}".encode())
     return digest.hexdigest()[:16]
 
 

@@ -191,8 +191,10 @@ def test_from_scratch_starts_as_transformers_does_from_the_seed(tmp_path):
 def test_the_fingerprint_follows_the_config_and_the_weights(tmp_path):
     name = str(make_model(tmp_path, vocab_size=4000))
     seen = [fingerprint(name)]
-    for key in (UP, EMBEDDING):  # one is read whole, the other sampled
-        edit_weights(tmp_path, {key: stored(tmp_path)[key] + 1e-6})
+    for key in (UP, EMBEDDING):
+        weight = stored(tmp_path)[key].clone()
+        weight[-40, 3] += 1e-6  # a single one
+        edit_weights(tmp_path, {key: weight})
         seen.append(fingerprint(name))
     edit_json(tmp_path / "config.json", rms_norm_eps=1e-5)
     seen.append(fingerprint(name))

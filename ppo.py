@@ -95,6 +95,7 @@ class Args:
             require(self.min_response_len > 0, "--short-penalty needs --min-response-len")
         fits = self.overlong_buffer <= self.sampling.max_new_tokens
         require(fits, "--overlong-buffer must be at most --max-new-tokens")
+        self.critic_optim.over(self.optim, self.critic == "shared")  # refuses what does not fit
 
 
 # The maths. Per-response tensors are [B]; per-token ones are flat, [n], response after response.
@@ -115,7 +116,7 @@ def penalize(scores: Tensor, lengths: Tensor, stopped: Tensor, args: Args) -> Te
     missing = (args.min_response_len - lengths).clamp(min=0)
     if args.no_stop_penalty is not None:
         bad = ~stopped if args.short_penalty else ~stopped | (missing > 0)
-        kept = scores if args.penalty_mode == "add" else 0.0
+        kept = scores if args.penalty_mode == "add" else 0 * scores  # NaN stays NaN
         scores = torch.where(bad, kept + args.no_stop_penalty, scores)
     if args.overlong_buffer:  # DAPO (Yu et al. 2025), soft overlong punishment
         excess = (lengths - (args.sampling.max_new_tokens - args.overlong_buffer)).clamp(min=0)
@@ -150,8 +151,8 @@ def adapt_kl_coeff(coeff: float, kl: float, target: float, responses: int, horiz
 
 
 def at_end(x: Tensor, lengths: Tensor) -> Tensor:
-    """Put x [B] on each response's last token, and zeros elsewhere: [n]."""
-    return x.new_zeros(int(lengths.sum())).index_copy(0, lengths.cumsum(0) - 1, x)
+    """Put x [B] on each response's last token and zeros before it, but a NaN on all: [n]."""
+    return (0 * x).repeat_interleave(lengths).index_copy(0, lengths.cumsum(0) - 1, x)
 
 
 def entropy_reward(entropy: Tensor, lengths: Tensor, mode: str) -> Tensor:
@@ -334,12 +335,9 @@ def main(args: Args) -> None:
     responses = args.batch_size * args.group_size
     minibatches = -(-responses // (args.minibatch_size or responses))
     optimizer = Optimizer(policy, args.optim, inputs.steps * args.update_epochs * minibatches)
-    if critic_name is None:
-        critic = policy
-        optimizer.add_critic(policy.add_scalar_head(), args.critic_optim, shared=True)
-    else:
-        critic = inputs.load_scalar(critic_name)
-        optimizer.add_critic(critic, args.critic_optim, shared=False)
+    critic = policy if critic_name is None else inputs.load_scalar(critic_name)
+    shared = critic is policy
+    optimizer.add_critic(policy.add_scalar_head() if shared else critic, args.critic_optim, shared)
     state = State(args.kl_coeff)
 
     with run.resumable(inputs, policy, optimizer, state=state):

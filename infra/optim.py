@@ -34,6 +34,9 @@ class OptimArgs:
         require(self.min_lr <= self.lr or self.lr < 0, "--min-lr must be at most --lr")
         whole = self.warmup < 1 or self.warmup % 1 == 0
         require(whole, "--warmup is a share of the run below 1, or a whole number of steps")
+        if self.schedule == "constant":
+            require(self.min_lr <= 0, "--min-lr needs --schedule linear or cosine")
+            require(self.decay_steps is None, "--decay-steps needs --schedule linear or cosine")
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,12 @@ class CriticOptimArgs:
     critic_weight_decay: NonNegative | None = None  # The critic's --weight-decay.
     critic_max_grad_norm: NonNegative | None = None  # A separate critic's --max-grad-norm.
 
-    def over(self, policy: OptimArgs) -> OptimArgs:
+    def over(self, policy: OptimArgs, shared: bool) -> OptimArgs:
+        """The critic's settings in full. `shared`: it is a head on the policy."""
+        if shared and self.critic_max_grad_norm is not None:
+            raise UsageError("--critic-max-grad-norm needs a separate --critic; a head shares it")
+        if self.critic_schedule == "constant":  # there is no decay to inherit
+            policy = replace(policy, min_lr=0.0, decay_steps=None)
         own = {k.removeprefix("critic_"): v for k, v in asdict(self).items() if v is not None}
         try:
             return replace(policy, **own)
@@ -70,9 +78,6 @@ def learning_rate(done: int, total: int, args: OptimArgs) -> float:
 
 class Optimizer:
     def __init__(self, policy: nn.Module, args: OptimArgs, total_steps: int) -> None:
-        decays = args.min_lr > 0 or args.decay_steps is not None
-        if decays and args.schedule == "constant":
-            raise UsageError("--min-lr and --decay-steps need --schedule linear or cosine")
         self.args, self.total_steps = args, total_steps
         self.steps = 0  # begun; `infra.run` reads it to know whether the weights have moved
         self._skips = 0  # in a row
@@ -83,10 +88,8 @@ class Optimizer:
 
     def add_critic(self, critic: nn.Module, args: CriticOptimArgs, shared: bool) -> None:
         """Train a critic too. A shared head is clipped with the policy, whose trunk it trains."""
-        if shared and args.critic_max_grad_norm is not None:
-            raise UsageError("--critic-max-grad-norm needs a separate --critic; a head shares it")
         norm = "grad_norm" if shared else "critic_grad_norm"
-        self._add("critic", critic, args.over(self.args), "critic_lr", norm)
+        self._add("critic", critic, args.over(self.args, shared), "critic_lr", norm)
 
     def _add(self, owner: str, module: nn.Module, args: OptimArgs, rate: str, norm: str) -> None:
         named = {f"{owner}.{name}": p for name, p in module.named_parameters() if p.requires_grad}

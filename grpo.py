@@ -262,7 +262,7 @@ def update(policy: Transformer, optimizer: Optimizer, r: Rollout, args: Args, st
         for rows in shuffled.split(args.minibatch_size or len(shuffled)):
             weights = loss_weights(r.lengths, rows, args.loss_mean, args.sampling.max_new_tokens)
             needed = [row for row in rows.tolist() if matters[row]]
-            total = 0.0
+            total, clipped_tokens = 0.0, 0
             for batch in micro_batches(r.responses, budget, policy.device, needed):
                 i = batch.index
                 logp, entropy, _ = policy(batch, args.sampling.temperature)
@@ -281,8 +281,9 @@ def update(policy: Transformer, optimizer: Optimizer, r: Rollout, args: Args, st
                 loss.backward()
 
                 total += loss.item()
-                stats.add(clip_fraction=clipped)
-            stats.add(loss=total, **optimizer.step())
+                clipped_tokens += int(clipped.sum())
+            clip_fraction = clipped_tokens / r.lengths[rows].sum()  # skipped responses count too
+            stats.add(loss=total, clip_fraction=clip_fraction, **optimizer.step())
             on_policy = False
 
 
@@ -290,7 +291,7 @@ def main(args: Args) -> None:
     run = Run(args)
     inputs = Inputs(args, run, "prompts", reserve=args.sampling.max_new_tokens)
     sampler = Sampler(args, inputs, run)
-    reference = inputs.load_reference(args.ref_model) if args.kl_coeff else None
+    reference = inputs.load_reference(args.ref_model) if args.kl_coeff and inputs.steps else None
     policy = inputs.load_policy()
     responses = args.batch_size * args.group_size
     minibatches = -(-responses // (args.minibatch_size or responses))

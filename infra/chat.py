@@ -48,6 +48,14 @@ class ChatTemplate:
         """Raise now if the template does not compile."""
         _ = self._compiled
 
+    def trimmed_source(self) -> str:
+        """This template, but with no blank space after a finished chat."""
+        body = self.source.removesuffix("\n")  # as Jinja does at a template's end
+        return (
+            f"{{% set whole_chat %}}\n{body}{{{{ '' }}}}{{% endset %}}"
+            "{{ whole_chat if add_generation_prompt else whole_chat.rstrip() }}"
+        )
+
     def render(self, messages: list[Message], variables: dict[str, Any]) -> str:
         template = self._compiled
         # Templates ask `'tool_calls' in message`, and Parquet fills absent fields with null.

@@ -133,7 +133,8 @@ class Tokenizer:
         """Write files that transformers loads, and return their pad id.
 
         transformers scores a sequence at its last token that is not padding, so a reward model
-        needs a `distinct_pad`. If that has to be a new token, its id is `vocab_size`.
+        needs a `distinct_pad`. If that has to be a new token, its id is `vocab_size`. For the same
+        reason its template is made to stop at the end token, without ChatML's last line break.
         """
         pad = self._distinct_pad() if distinct_pad else self._named.get("pad_token")
         wanted = {"pad_token": pad}
@@ -147,10 +148,12 @@ class Tokenizer:
         config = json.loads(files.get(_CONFIG, "{}"))
         missing = {k: v for k, v in self._backend.defaults.items() if k not in self._config}
         updates = missing | changed
-        if self._template and self._template.origin != self.name:
-            files[_TEMPLATE] = self._template.source.encode()
+        trim = distinct_pad and self._probe != self._probe.rstrip()
+        if self._template and (trim or self._template.origin != self.name):
+            source = self._template.trimmed_source() if trim else self._template.source
+            files[_TEMPLATE] = source.encode()
             if "chat_template" in config:
-                updates["chat_template"] = self._template.source
+                updates["chat_template"] = source
         if updates:
             files[_CONFIG] = _dump(config | updates)
         if changed and _SPECIAL in files:

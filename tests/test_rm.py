@@ -188,7 +188,7 @@ def test_the_export_scores_the_same_in_transformers_alone_and_padded(chat, train
     assert type(model).__name__ == "LlamaForSequenceClassification"
     texts = [row["prompt"] + row[side] for row in rows for side in ("chosen", "rejected")]
     if chat:  # the score is read at the end token, not at the line break that ChatML adds
-        texts = [tokenizer.apply_chat_template(text, tokenize=False).rstrip() for text in texts]
+        texts = [tokenizer.apply_chat_template(text, tokenize=False) for text in texts]
     else:
         texts = [text + tokenizer.eos_token for text in texts]
 

@@ -184,7 +184,7 @@ def test_transformers_loads_a_saved_tokenizer_with_its_template_and_pad(tmp_path
     theirs, again = reference(out), load_tokenizer(out)
 
     chat = [user("Hi"), assistant("Yes 🦩"), user("And?"), assistant("No")]
-    ids = ours.encode(ours.render(chat, False), add_special=False)
+    ids = ours.encode(ours.render(chat, False).rstrip(), add_special=False)  # ends at its score
     assert theirs.apply_chat_template(chat)["input_ids"] == ids
     assert theirs.pad_token_id == pad and pad not in (*ours.stop_ids, *ids)
     assert (pad == ours.vocab_size) == (kind == "new pad")

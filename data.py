@@ -68,6 +68,11 @@ class Batch:
         return torch.stack([part.sum() for part in x.split(self.lengths.tolist())])
 
 
+def _shared(sample: Sample) -> list[int] | None:
+    """The prompt, if it is worth sharing. A lone BOS is not: unshared rows need no mask."""
+    return sample.prompt if len(sample.prompt) > 1 else None
+
+
 def pack(
     samples: Sequence[Sample],
     device: torch.device | str = "cpu",
@@ -88,7 +93,7 @@ def pack(
     sources: list[int] = []
     targets: list[int] = []
 
-    for _, equal in groupby(rows, key=lambda row: samples[row].prompt if share else row):
+    for _, equal in groupby(rows, key=lambda row: (share and _shared(samples[row])) or row):
         group = [samples[row] for row in equal]
         prompt = group[0].prompt
         tokens += prompt
@@ -146,11 +151,11 @@ def micro_batches(
     rows = range(len(samples)) if rows is None else sorted(rows)
 
     def cost(unit: Sequence[int], after: list[int]) -> int:
-        total, previous = 0, samples[after[-1]].prompt if after else None
+        total, previous = 0, _shared(samples[after[-1]]) if after else None
         for sample in (samples[row] for row in unit):
             total += len(sample.prompt) * (sample.prompt != previous)
             total += max(len(sample.response) - shift, 0)
-            previous = sample.prompt
+            previous = _shared(sample)
         return total
 
     held: list[int] = []

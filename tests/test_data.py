@@ -100,3 +100,8 @@ def test_a_group_over_the_budget_is_split_and_its_prompt_repeated():
     samples = [Sample([1, 2, 3], [token, token, 0]) for token in (4, 5, 6)]
     tokens = [batch.tokens.tolist() for batch in micro_batches(samples, 7)]
     assert tokens == [[1, 2, 3, 4, 4, 5, 5], [1, 2, 3, 6, 6]]
+
+
+def test_documents_that_share_only_their_first_token_stay_plain_causal_segments():
+    batch = pack([Sample([1], [4, 5, 0]), Sample([1], [6, 0])])
+    assert (batch.sizes, batch.parents) == ([3, 2], [None, None])

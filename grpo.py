@@ -101,7 +101,7 @@ def penalize(scores: Tensor, lengths: Tensor, stopped: Tensor, args: Args) -> Te
     missing = (args.min_response_len - lengths).clamp(min=0)
     if args.no_stop_penalty is not None:
         bad = ~stopped if args.short_penalty else ~stopped | (missing > 0)
-        kept = scores if args.penalty_mode == "add" else 0.0
+        kept = scores if args.penalty_mode == "add" else 0 * scores  # NaN stays NaN
         scores = torch.where(bad, kept + args.no_stop_penalty, scores)
     if args.overlong_buffer:  # DAPO (Yu et al. 2025), soft overlong punishment
         excess = (lengths - (args.sampling.max_new_tokens - args.overlong_buffer)).clamp(min=0)

@@ -70,7 +70,7 @@ class ReferenceLogps:
 
         self._model = inputs.load_reference(self._name)
         try:
-            for pairs in inputs.first_epoch():
+            for pairs in inputs.first_epoch() if inputs.steps else ():
                 self(pairs)
             for pairs in inputs.held_out_batches():
                 self(pairs, held_out=True)

@@ -71,6 +71,7 @@ class Sampler:
         examples = self.inputs.loader.next()
         responses, scores = self._respond(policy, examples, group_size, self.sampling, stats)
         del stats.samples[self.args.log_samples :]
+        stats.add(kl=torch.empty(0))  # logged as null unless the script has a reference model
         if scores.isnan().all():
             notify(f"No reward applies to any response of step {self.run.step + 1}.")
         return responses, scores

@@ -108,6 +108,12 @@ def test_equal_scores_have_exactly_no_advantage(method):
     assert not grpo.group_advantages(tensor([[0.35] * 7, [0.7] * 7]), method).any()
 
 
+def test_a_penalty_gives_no_score_to_a_response_that_has_none():
+    args = grpo.Args(no_stop_penalty=-3)
+    scores = grpo.penalize(tensor([2.0, NAN]), tensor([5, 5]), tensor([False, False]), args)
+    assert scores[0] == -3 and scores[1].isnan()
+
+
 def test_reinforce_plus_plus_whitens_discounted_returns_over_the_batch():
     scores, rewards, lengths = tensor([1.0, 0]), tensor([-0.1, 0, 0]), tensor([2, 1])
     close(grpo.whitened_returns(scores, rewards, lengths, 1.0), [0.48418, 0.66575, -1.14993])
@@ -315,6 +321,7 @@ def test_no_reference_is_loaded_without_a_kl_term(options, train):
     with mock.patch.object(weights, "load_lm", wraps=weights.load_lm) as load_lm:
         trace = train(options, held_out=True)
     assert load_lm.call_count == 1 and "frozen" not in trace.tokens
+    assert all(line["kl"] is None for line in trace.steps)
 
 
 @pytest.mark.parametrize("mean", ["token", "sequence", "fixed"])

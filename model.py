@@ -17,7 +17,9 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from data import Batch, Sample, micro_batches, pack
-from kernels.logprobs import torch_logprobs
+from kernels.decode import Layout, torch_decode
+from kernels.draw import draw
+from kernels.logprobs import FusedLogprobs, torch_logprobs
 
 
 @dataclass(frozen=True)
@@ -133,21 +135,20 @@ class RMSNorm(nn.Module):
 
 
 class Attention(nn.Module):
-    def __init__(self, c: Config, layer: int) -> None:
+    def __init__(self, c: Config) -> None:
         super().__init__()
-        self.layer, self.head_dim = layer, c.head_dim
+        self.head_dim = c.head_dim
         self.q_proj = nn.Linear(c.hidden_size, c.num_heads * c.head_dim, c.attention_bias)
         self.k_proj = nn.Linear(c.hidden_size, c.num_kv_heads * c.head_dim, c.attention_bias)
         self.v_proj = nn.Linear(c.hidden_size, c.num_kv_heads * c.head_dim, c.attention_bias)
         self.o_proj = nn.Linear(c.num_heads * c.head_dim, c.hidden_size, c.attention_bias)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
+    def qkv(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = (
             project(x).unflatten(-1, (-1, self.head_dim))
             for project in (self.q_proj, self.k_proj, self.v_proj)
         )
-        out = attend(self.layer, rotate(q, cos, sin), rotate(k, cos, sin), v)
-        return self.o_proj(out.flatten(1))
+        return rotate(q, cos, sin), rotate(k, cos, sin), v
 
 
 class MLP(nn.Module):
@@ -164,13 +165,21 @@ class MLP(nn.Module):
 class Block(nn.Module):
     def __init__(self, c: Config, layer: int) -> None:
         super().__init__()
+        self.layer = layer
         self.input_layernorm = RMSNorm(c.hidden_size, c.norm_eps)
-        self.self_attn = Attention(c, layer)
+        self.self_attn = Attention(c)
         self.post_attention_layernorm = RMSNorm(c.hidden_size, c.norm_eps)
         self.mlp = MLP(c)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x), cos, sin, attend)
+        q, k, v = self.before_attention(x, cos, sin)
+        return self.after_attention(x, attend(self.layer, q, k, v).flatten(1))
+
+    def before_attention(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+        return self.self_attn.qkv(self.input_layernorm(x), cos, sin)
+
+    def after_attention(self, x: Tensor, attended: Tensor) -> Tensor:
+        x = x + self.self_attn.o_proj(attended)
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
@@ -198,7 +207,10 @@ class Transformer(nn.Module):
         if scalar_head:
             self.add_scalar_head()
         self.compute_dtype = torch.float32  # of matrix products; the rest stays float32
-        self.fused_logprobs = torch_logprobs  # or its Triton twin
+        # The baselines. On a GPU, `infra/compute.py` swaps in faster equivalents.
+        self.fused_logprobs: FusedLogprobs = torch_logprobs
+        self.tree_attention = tree_attention
+        self.new_cache: Callable[[Batch, int, int | None], KVCache] = KVCache
 
     @property
     def device(self) -> torch.device:
@@ -233,7 +245,7 @@ class Transformer(nn.Module):
         return (hidden * self.score.weight).sum(dim=-1)
 
     def forward(self, batch: Batch, temperature: float = 1.0) -> Output:
-        attend = tree_attention(batch, self.config.window)
+        attend = self.tree_attention(batch, self.config.window)
         hidden = self.hidden_states(batch.tokens, batch.positions, attend)
         hidden = hidden.index_select(0, batch.sources)  # the heads run on these states only
         logp = entropy = hidden.new_zeros(len(hidden))
@@ -288,6 +300,7 @@ class KVCache:
     """Keys and values: once per prompt, and once per unfinished response for its own tokens."""
 
     GROWTH = 32  # tokens of room added at a time
+    READ_EVERY = 1  # tokens between looks at which responses have ended; a look stalls a GPU
 
     def __init__(self, prompts: Batch, group_size: int, window: int | None) -> None:
         self.sizes, self.group_size, self.window = prompts.sizes, group_size, window
@@ -305,35 +318,20 @@ class KVCache:
         self.own.append(k.new_zeros(2, len(self.slots), k.size(1), 0, k.size(2)))
         return self.prompt_attention(layer, q, k, v)
 
-    def advance(self) -> Tensor:
-        """Make room for one more token per response, and return its position: [B]."""
+    def step(self, model: Transformer, tokens: Tensor) -> Tensor:
+        """Feed each response one more token: [B] -> [B, hidden_size]."""
         if self.length % self.GROWTH == 0:
             for layer, kv in enumerate(self.own):
                 self.own[layer] = F.pad(kv, (0, 0, 0, self.GROWTH))
+        positions = self.starts + self.length
         self.length += 1
-        starts, device = self.starts[:, None], self.starts.device
-        shared = torch.arange(self.shared[0].size(3), device=device)
-        own = starts + torch.arange(self.length, device=device)
-        position = own[:, -1:]
-        sees_shared = visible(position, shared, self.window) & (shared < starts)
-        self.blocked = ~torch.cat([sees_shared, visible(position, own, self.window)], dim=1)
-        return position[:, 0]
+        self.layout = Layout(self.slots, self.starts, positions, self.group_size, self.window)
+        return model.hidden_states(tokens, positions, self.decode)
 
     def decode(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        self.own[layer][:, :, :, self.length - 1] = torch.stack([k, v])
-        own_k, own_v = self.own[layer][:, :, :, : self.length]
-        shared_k, shared_v = self.shared[layer]
-        q = q.unflatten(1, (k.size(1), -1)) * q.size(-1) ** -0.5  # [B, K, R, D]
-        scores = torch.cat([self._per_prompt(q, shared_k.mT), q @ own_k.mT], dim=-1)
-        weights = scores.masked_fill(self.blocked[:, None, None], -math.inf).softmax(dim=-1)
-        on_shared, on_own = weights.split([shared_k.size(2), self.length], dim=-1)
-        return (self._per_prompt(on_shared, shared_v) + on_own @ own_v).flatten(1, 2)
-
-    def _per_prompt(self, x: Tensor, shared: Tensor) -> Tensor:
-        """[B, K, R, a] @ [P, K, a, b] -> [B, K, R, b], reading each prompt's matrix once."""
-        grid = x.new_zeros(len(shared) * self.group_size, *x.shape[1:]).index_copy(0, self.slots, x)
-        out = torch.einsum("pgkra,pkab->pgkrb", grid.unflatten(0, (len(shared), -1)), shared)
-        return out.flatten(0, 1)[self.slots]
+        own = self.own[layer][:, :, :, : self.length]
+        own[:, :, :, -1] = torch.stack([k, v])
+        return torch_decode(q, self.shared[layer], own, self.layout)
 
     def keep(self, live: Tensor) -> Tensor:
         """Retire the rows where `live` [B] is false. Returns the old index of each new row."""
@@ -359,7 +357,8 @@ def sampling_probs(logits: Tensor, seen: Tensor | None, may_stop: bool, s: Sampl
         logits = torch.where(seen, logits * torch.where(logits > 0, 1 / penalty, penalty), logits)
     if not may_stop:
         logits = logits.clone()
-        logits[:, list(s.stop_ids)] = -math.inf
+        for token in s.stop_ids:  # indexing with a list would stall a GPU
+            logits[:, token] = -math.inf
     if s.temperature == 0:
         return torch.zeros_like(logits).scatter(1, logits.argmax(dim=-1, keepdim=True), 1.0)
     logits = logits / s.temperature
@@ -370,6 +369,17 @@ def sampling_probs(logits: Tensor, seen: Tensor | None, may_stop: bool, s: Sampl
         beyond = probs.cumsum(dim=-1) - probs >= s.top_p  # likelier tokens already hold the mass
         logits = logits.masked_fill(beyond.scatter(1, order, beyond), -math.inf)
     return logits.softmax(dim=-1)
+
+
+def next_tokens(
+    logits: Tensor, uniform: Tensor, seen: Tensor | None, may_stop: bool, s: Sampling
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A token for each row of `logits` [B, V], its log-probability, and the entropy: [B] each."""
+    logp = (logits if s.temperature in (0, 1) else logits / s.temperature).log_softmax(dim=-1)
+    probs = logp.exp()
+    filtered = seen is not None or not may_stop or s.temperature == 0 or s.top_k or s.top_p < 1
+    tokens = draw(sampling_probs(logits, seen, may_stop, s) if filtered else probs, uniform)
+    return tokens, logp.gather(1, tokens[:, None])[:, 0], -probs.mul_(logp).sum(dim=-1)
 
 
 def completes(ids: list[int], texts: Sequence[str], decode: Callable[[list[int]], str]) -> bool:
@@ -396,49 +406,51 @@ def generate(
     device, total = model.device, len(prompts) * group_size
     ids: list[list[int]] = [[] for _ in range(total)]
     stopped = [False] * total
+    drawn = torch.zeros(total, sampling.max_new_tokens, dtype=torch.long, device=device)
     outputs = torch.zeros(len(Output._fields), total, sampling.max_new_tokens, device=device)
     # Drawn up front, so that a response does not depend on when the others finish.
     uniform = torch.rand(total, sampling.max_new_tokens, dtype=torch.float64).to(device)
-    rows = torch.arange(total, device=device)  # [B] the unfinished responses
+    rows = torch.arange(total, device=device)  # [B] the responses in the cache
     seen = None
     if sampling.repetition_penalty != 1:
         seen = torch.zeros(total, model.config.vocab_size, dtype=torch.bool, device=device)
         for row in range(total):
             seen[row, prompts[row // group_size]] = True
 
+    def extend(row: int, tokens: list[int]) -> bool:
+        """Add tokens to a response, up to the one that ends it. Returns whether it goes on."""
+        while tokens and not stopped[row]:
+            ids[row].append(tokens.pop(0))
+            stopped[row] = ids[row][-1] in sampling.stop_ids
+            if decode and sampling.stop and len(ids[row]) > sampling.min_new_tokens:
+                stopped[row] |= completes(ids[row], sampling.stop, decode)
+        return not stopped[row]
+
     # One placeholder target per prompt makes `sources` the prompts' last states.
     batch = pack([Sample(prompt, [0]) for prompt in prompts], device, share=False)
-    cache = KVCache(batch, group_size, model.config.window)
+    cache = model.new_cache(batch, group_size, model.config.window)
     with model.autocast():  # around the whole loop, so that weights are cast only once
         hidden = model.hidden_states(batch.tokens, batch.positions, cache.prefill)
         hidden = hidden[batch.sources].repeat_interleave(group_size, dim=0)
         for t in range(sampling.max_new_tokens):
             logits = model.lm_head(hidden).float()  # [B, V]
-            may_stop = t >= sampling.min_new_tokens
-            probs = sampling_probs(logits, None if seen is None else seen[rows], may_stop, sampling)
-            cdf = probs.cumsum(dim=-1, dtype=torch.float64)
-            tokens = (cdf[:, :-1] <= uniform[rows, t, None] * cdf[:, -1:]).sum(dim=-1)  # [B]
-
-            logp = (logits / (sampling.temperature or 1.0)).log_softmax(dim=-1)
-            entropy = -(logp.exp() * logp).sum(dim=-1)
-            chosen = logp.gather(1, tokens[:, None])[:, 0]
-            outputs[:, rows, t] = torch.stack([chosen, entropy, model.values(hidden)])
+            may_stop, last = t >= sampling.min_new_tokens, t + 1 == sampling.max_new_tokens
+            tokens, logp, entropy = next_tokens(logits, uniform[rows, t], seen, may_stop, sampling)
+            drawn[rows, t] = tokens
+            outputs[:, rows, t] = torch.stack([logp, entropy, model.values(hidden)])
             if seen is not None:
-                seen[rows, tokens] = True
+                seen.scatter_(1, tokens[:, None], True)
 
-            live = []
-            for row, token in zip(rows.tolist(), tokens.tolist(), strict=True):
-                ids[row].append(token)
-                stopped[row] = token in sampling.stop_ids
-                if decode and sampling.stop and may_stop:
-                    stopped[row] |= completes(ids[row], sampling.stop, decode)
-                live.append(not stopped[row])
-            if not any(live) or t + 1 == sampling.max_new_tokens:
-                break
-            if not all(live):
-                order = cache.keep(torch.tensor(live, device=device))
-                rows, tokens = rows[order], tokens[order]
-            hidden = model.hidden_states(tokens, cache.advance(), cache.decode)
+            if last or (t + 1) % cache.READ_EVERY == 0:
+                unread = drawn[rows, t - t % cache.READ_EVERY : t + 1].tolist()
+                live = [extend(row, new) for row, new in zip(rows.tolist(), unread, strict=True)]
+                if last or not any(live):
+                    break
+                if not all(live):
+                    order = cache.keep(torch.tensor(live, device=device))
+                    rows, tokens = rows[order], tokens[order]
+                    seen = None if seen is None else seen[order]
+            hidden = cache.step(model, tokens)
 
     return [
         Response(

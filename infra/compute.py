@@ -7,6 +7,7 @@ from typing import Literal
 import torch
 
 from infra.errors import UsageError, notify
+from infra.fast_paths import FastPaths
 from infra.flags import Size
 from kernels.logprobs import FusedLogprobs
 from kernels.select import KernelUnavailable, select_logprobs
@@ -20,8 +21,9 @@ class Compute:
     device: str = "auto"  # cpu, cuda or cuda:N; auto takes a GPU if there is one.
     # Of matrix products; auto is bfloat16 on a GPU. Trained weights and losses stay float32.
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    # The fused log-probability kernel; auto takes Triton on a GPU, after checking it.
+    # On a GPU, auto takes Triton, FlexAttention and CUDA graphs, each after a check; torch, none.
     kernels: Literal["auto", "triton", "torch"] = "auto"
+    compile: bool = False  # Run each block through torch.compile: a slower start, faster steps.
     micro_batch_tokens: Size = 2048  # Tokens per pass: changes memory and speed, never the result.
 
     def __post_init__(self) -> None:
@@ -55,7 +57,15 @@ class Compute:
         except KernelUnavailable as error:
             raise UsageError(f"--kernels {self.kernels}: {error}") from error
 
+    @functools.cached_property
+    def _fast_paths(self) -> FastPaths:
+        return FastPaths(self.kernels, self.compile, self.torch_device, self.torch_dtype)
+
     def apply(self, model: Transformer) -> Transformer:
         """Give a model this precision and these kernels."""
         model.compute_dtype, model.fused_logprobs = self.torch_dtype, self.fused_logprobs
+        try:
+            self._fast_paths.apply(model)
+        except KernelUnavailable as error:
+            raise UsageError(f"--kernels {self.kernels}: {error}") from error
         return model

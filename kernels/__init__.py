@@ -20,7 +20,8 @@ def _hidden_names() -> dict[str, Any]:
     """What the other package's `__init__` defines; nothing if it is not installed."""
     for folder in __path__:
         init = Path(folder, "__init__.py")
-        if init.is_file() and not init.samefile(__file__):
+        ours = Path(folder, "chunked_softmax.py").exists()  # this checkout, or another
+        if init.is_file() and not ours:
             return runpy.run_path(str(init))
     return {}
 

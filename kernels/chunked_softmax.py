@@ -60,8 +60,8 @@ def chunk_width(n: int, logits: int) -> int:
 
 def multiply(a: Tensor, b: Tensor, scale: float, out: Tensor, add: bool = False) -> Tensor:
     """Write, or add, scale * a @ b to the float32 `out`. With `out=`, autocast leaves it alone."""
-    if b.is_cuda and b.dtype != torch.float32:  # 16-bit operands, for the tensor cores
-        a = a.to(b.dtype)
+    # For the tensor cores. The twin's `a` is always float32, so it can be the check on this branch.
+    if a.is_cuda and a.dtype != torch.float32:
         return torch.addmm(out, a, b, out_dtype=out.dtype, beta=int(add), alpha=scale, out=out)
     return torch.addmm(out, a.float(), b.float(), beta=int(add), alpha=scale, out=out)
 

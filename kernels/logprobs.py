@@ -45,7 +45,7 @@ def torch_logprobs(
 def _logits(hidden: Tensor, chunk: Tensor, scale: float) -> Tensor:
     """[n, d], [c, d] -> [n, c], in float32 since bf16 rounds a logit of 20 to the nearest 1/8."""
     z = hidden.new_empty(len(hidden), len(chunk), dtype=torch.float32)
-    return multiply(hidden, chunk.T, scale, z)
+    return multiply(hidden.float(), chunk.T, scale, z)
 
 
 def _locate(targets: Tensor, first: int, size: int) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,7 @@ product, and use each tile of logits while it is still in registers:
 Every output has one writer and there are no atomics, so results repeat bit for bit.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -23,6 +23,25 @@ from kernels.chunked_softmax import Softmax, check_inputs, chunk_width, head_gra
 _SPAN = 512  # vocabulary entries per forward program: even a few tokens make enough to fill a GPU
 _CHUNK = 2**25  # entries of dloss/dz that backward holds at a time
 _GROUP = 16  # blocks of tokens that run side by side, sharing the L2 cache
+
+
+class Tile(NamedTuple):
+    """One program's share of the logits, and the warps and pipeline stages that it runs with."""
+
+    tokens: int
+    entries: int  # of the vocabulary; divides _SPAN
+    warps: int
+    stages: int
+
+
+# The first is the default, and fits every chip. `python -m bench.gpu` times them all.
+TILES = (
+    Tile(128, 128, 8, 3),
+    Tile(128, 128, 4, 4),
+    Tile(128, 256, 8, 3),
+    Tile(256, 128, 8, 3),
+    Tile(64, 256, 4, 3),
+)
 
 
 @triton.jit
@@ -141,11 +160,12 @@ def _backward_kernel(
     tl.store(grad_logits + rows[:, None] * c + cols[None, :], grad, mask=inside)
 
 
-def _tiling(dtype: torch.dtype, amd: bool) -> dict[str, int]:
-    """A stage holds 32 KiB of operands. AMD has 64 KiB of shared memory, NVIDIA 99 or more."""
-    tile = {"BLOCK_N": 128, "BLOCK_V": 128, "BLOCK_D": 128 // dtype.itemsize}
+def _tiling(dtype: torch.dtype, amd: bool, tile: Tile = TILES[0]) -> dict[str, int]:
+    """A stage holds 128 bytes of each row. AMD has 64 KiB of shared memory, NVIDIA 99 or more."""
+    sizes = {"BLOCK_N": tile.tokens, "BLOCK_V": tile.entries, "BLOCK_D": 128 // dtype.itemsize}
+    launch = {"num_warps": tile.warps, "num_stages": 2 if amd else tile.stages}
     # Fused into one instruction, scale * dot - top would not be exactly 0 at the top.
-    return {**tile, "num_warps": 8, "num_stages": 2 if amd else 3, "enable_fp_fusion": False}
+    return {**sizes, **launch, "enable_fp_fusion": False}
 
 
 def _grid(n: int, columns: int, block_n: int, per_program: int) -> tuple[int, int, int]:
@@ -158,10 +178,10 @@ def _grid(n: int, columns: int, block_n: int, per_program: int) -> tuple[int, in
 class _TritonLogprobs(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, scale: float
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, scale: float, tile: Tile
     ) -> tuple[Tensor, Tensor]:
         (n, d), vocab = hidden.shape, len(weight)
-        tiling = _tiling(hidden.dtype, amd=torch.version.hip is not None)
+        tiling = _tiling(hidden.dtype, torch.version.hip is not None, tile)
         grid = _grid(n, vocab, tiling["BLOCK_N"], _SPAN)
         parts = hidden.new_empty(3, grid[1], n, dtype=torch.float32)
         target_logit = hidden.new_full((n,), torch.nan, dtype=torch.float32)
@@ -190,13 +210,14 @@ class _TritonLogprobs(torch.autograd.Function):
             return grad
 
         width, needs = chunk_width(n, _CHUNK), ctx.needs_input_grad[:2]
-        return *head_gradients(hidden, weight, scale, width, grad_logits, *needs), None, None
+        grads = head_gradients(hidden, weight, scale, width, grad_logits, *needs)
+        return *grads, None, None, None
 
 
 def triton_logprobs(
-    hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float = 1.0
+    hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float = 1.0, tile: Tile = TILES[0]
 ) -> tuple[Tensor, Tensor]:
     """As `torch_logprobs`: [n, d], [V, d], [n] -> logp [n] and entropy [n], in float32."""
     check_inputs(hidden, weight, targets, temperature)
     with torch.cuda.device_of(hidden):  # Triton launches on the current device
-        return _TritonLogprobs.apply(hidden, weight, targets.contiguous(), 1 / temperature)
+        return _TritonLogprobs.apply(hidden, weight, targets.contiguous(), 1 / temperature, tile)

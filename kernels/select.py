@@ -1,39 +1,95 @@
 """Which implementation of a kernel to run."""
 
 import math
-from collections.abc import Callable
-from typing import Literal
+from collections.abc import Callable, Mapping
+from typing import Literal, TypeVar
 
 import torch
 
+from kernels.decode import DecodeAttention, Layout, torch_decode
 from kernels.logprobs import FusedLogprobs, torch_logprobs
+
+Choice = Literal["auto", "triton", "torch"]
+_Kernel = TypeVar("_Kernel")
 
 
 class KernelUnavailable(Exception):
-    """The Triton kernel cannot run here. The message gives the cause and the fix."""
+    """A fast path cannot run here. The message gives the cause and the fix."""
 
 
 def select_logprobs(
-    choice: Literal["auto", "triton", "torch"],
-    device: torch.device,
-    dtype: torch.dtype,
-    warn: Callable[[str], None],
+    choice: Choice, device: torch.device, dtype: torch.dtype, warn: Callable[[str], None]
 ) -> FusedLogprobs:
     """Triton is only ever returned after it has matched its twin on this device and dtype.
 
     If it cannot, `triton` raises, and `auto` warns and falls back.
     """
-    if choice == "torch" or (choice == "auto" and device.type != "cuda"):
-        return torch_logprobs
-    try:
+
+    def checked() -> FusedLogprobs:
         kernel = _load_triton(device, dtype)
         _check_against_twin(kernel, device, dtype)
+        return kernel
+
+    return _select(choice, device, checked, warn) or torch_logprobs
+
+
+def select_decode(
+    choice: Choice,
+    device: torch.device,
+    dtype: torch.dtype,
+    heads: tuple[int, int, int],  # the model's H, K and D, for which the kernel is compiled
+    warn: Callable[[str], None],
+) -> DecodeAttention:
+    """As `select_logprobs`, for decode attention."""
+
+    def checked() -> DecodeAttention:
+        _load_triton(device, dtype)
+        from kernels.decode_triton import triton_decode
+
+        _check_decode(triton_decode, device, dtype, heads)
+        return triton_decode
+
+    return _select(choice, device, checked, warn) or torch_decode
+
+
+def compare(
+    name: str,
+    results: Callable[[_Kernel], Mapping[str, torch.Tensor]],
+    fast: _Kernel,
+    baseline: _Kernel,
+    dtype: torch.dtype | None = None,  # whose rounding to allow for; by default each result's own
+    fix: str = "use --kernels torch",
+) -> None:
+    """Raise `KernelUnavailable` unless `fast` runs and gives the results of `baseline`."""
+    expected = results(baseline)
+    try:
+        actual = results(fast)
+    except Exception as error:  # compilers and drivers raise all kinds
+        raise KernelUnavailable(
+            f"{name} failed ({type(error).__name__}: {error}); {fix}"
+        ) from error
+    for key, want in expected.items():
+        gap = float((actual[key] - want).detach().abs().max() / want.detach().abs().max())
+        if not gap <= max(1e-4, 4 * torch.finfo(dtype or want.dtype).eps):  # NaN fails too
+            raise KernelUnavailable(f"{name}'s {key} is off by {gap:.2%} on {want.device}; {fix}")
+
+
+def _select(
+    choice: Choice,
+    device: torch.device,
+    checked: Callable[[], _Kernel],
+    warn: Callable[[str], None],
+) -> _Kernel | None:
+    """The Triton kernel, or None for its twin."""
+    if choice == "torch" or (choice == "auto" and device.type != "cuda"):
+        return None
+    try:
+        return checked()
     except KernelUnavailable as error:
         if choice == "triton":
             raise
         warn(f"falling back to the slower torch kernels: {error}")
-        return torch_logprobs
-    return kernel
+        return None
 
 
 def _load_triton(device: torch.device, dtype: torch.dtype) -> FusedLogprobs:
@@ -69,20 +125,27 @@ def _check_against_twin(kernel: FusedLogprobs, device: torch.device, dtype: torc
     upstream = torch.randn(2, n, generator=generator).to(device).unbind()
     inputs = hidden.requires_grad_(), weight.requires_grad_()
 
-    def results(fused: FusedLogprobs) -> list[torch.Tensor]:
-        outputs = fused(hidden, weight, targets, 0.7)
-        return [x.detach() for x in (*outputs, *torch.autograd.grad(outputs, inputs, upstream))]
-
-    try:
-        actual = results(kernel)
-    except Exception as error:  # compilers and drivers raise all kinds
-        raise KernelUnavailable(
-            f"Triton failed on {device} ({type(error).__name__}: {error}); use --kernels torch"
-        ) from error
     names = "logp", "entropy", "hidden gradient", "weight gradient"
-    for name, got, want in zip(names, actual, results(torch_logprobs), strict=True):
-        gap = float((got - want).abs().max() / want.abs().max())
-        if not gap <= max(1e-4, 4 * torch.finfo(want.dtype).eps):  # NaN fails too
-            raise KernelUnavailable(
-                f"Triton's {name} is off by {gap:.2%} on {device}; use --kernels torch"
-            )
+
+    def results(fused: FusedLogprobs) -> dict[str, torch.Tensor]:
+        outputs = fused(hidden, weight, targets, 0.7)
+        gradients = torch.autograd.grad(outputs, inputs, upstream)
+        return dict(zip(names, (*outputs, *gradients), strict=True))
+
+    compare("Triton", results, kernel, torch_logprobs)
+
+
+def _check_decode(
+    kernel: DecodeAttention, device: torch.device, dtype: torch.dtype, heads: tuple[int, int, int]
+) -> None:
+    """Two prompts, one of several spans, whose groups have lost rows; with and without a window."""
+    (H, K, D), generator = heads, torch.Generator().manual_seed(0)
+    shapes = (3, H, D), (2, 2, K, 530, D), (2, 3, K, 80, D)
+    q, shared, own = (torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes)
+    slots, starts = torch.tensor([[4, 0, 2], [5, 530, 530]], device=device)
+
+    def results(attend: DecodeAttention) -> dict[str, torch.Tensor]:
+        layouts = [Layout(slots, starts, starts + 69, 3, window) for window in (None, 100)]
+        return {"attention": torch.stack([attend(q, shared, own, each) for each in layouts])}
+
+    compare("Triton", results, kernel, torch_decode)

@@ -3,6 +3,8 @@
 Triton reads TRITON_INTERPRET once, on import. So without a GPU its cases run in a child process.
 """
 
+import contextlib
+import functools
 import importlib.util
 import math
 import os
@@ -245,3 +247,15 @@ def test_the_twin_does_only_the_products_it_needs(monkeypatch, keep, train_weigh
     with FlopCounterMode(display=False) as counter:
         results(torch_logprobs, hidden, weight.requires_grad_(train_weight), targets)
     assert counter.get_total_flops() == products * 2 * 10 * 8 * 300
+
+
+@pytest.mark.skipif(not TRITON_RUNS_HERE, reason="runs in the child process")
+def test_every_triton_tile_gives_the_same_results():
+    from triton.runtime.errors import OutOfResources
+
+    from kernels.logprobs_triton import TILES, triton_logprobs
+
+    inputs = random_inputs(260, 16, 530, torch.float16)
+    for tile in TILES[1:]:
+        with contextlib.suppress(OutOfResources):  # the larger ones do not fit every chip
+            assert_matches_plain(functools.partial(triton_logprobs, tile=tile), *inputs)

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import pkgutil
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -69,3 +70,8 @@ assert sys.runs == 0
 assert kernels.answer == 42 and not hasattr(kernels, "question") and sys.runs == 1
 """
     run(script, "-S", path=[tmp_path])
+
+
+def test_a_second_checkout_is_not_taken_for_the_other_package(tmp_path):
+    shutil.copytree(ROOT / "kernels", tmp_path / "kernels")
+    run("import kernels; assert not hasattr(kernels, 'get_kernel')", "-S", path=[tmp_path])

@@ -1,12 +1,14 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
 from kernels import select
+from kernels.decode import torch_decode
 from kernels.logprobs import torch_logprobs
 from kernels.select import KernelUnavailable, select_logprobs
 
@@ -79,6 +81,19 @@ def test_a_broken_kernel_makes_auto_warn_and_triton_raise(pretend_gpu, kernel, c
     assert len(warnings) == 1 and cause in warnings[0]
     with pytest.raises(KernelUnavailable, match=cause):
         select_logprobs("triton", GPU, dtype, pytest.fail)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_decode_kernel_that_ignores_the_window_is_refused(monkeypatch, dtype):
+    module = pytest.importorskip("kernels.decode_triton", exc_type=ImportError)
+
+    def no_window(q, shared, own, layout):
+        return torch_decode(q, shared, own, replace(layout, window=None))
+
+    monkeypatch.setattr(select, "_load_triton", lambda *_: None)
+    monkeypatch.setattr(module, "triton_decode", no_window)
+    with pytest.raises(KernelUnavailable, match="attention is off"):
+        select.select_decode("triton", CPU, dtype, (4, 2, 16), pytest.fail)
 
 
 def test_without_triton_auto_warns_and_triton_raises(monkeypatch):

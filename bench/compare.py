@@ -1,0 +1,135 @@
+"""Us against TRL: the same model, tokens and precision, each in a process of its own, in turn.
+
+    python -m bench.compare
+    python -m bench.compare --work grpo --only ours --reuse earlier.json --micro-batch-tokens 1024
+
+Flags that are not listed here go to our scripts. TRL is installed on first use, in environments
+of its own under ~/.cache/plainrlhf/peers.
+"""
+
+import json
+import sys
+import tempfile
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Literal
+
+import tyro
+
+from bench.flops import matmul_rate
+from bench.runs import Result, run_ours, run_peer
+from bench.tables import SIDES, Results, comparison, machine
+from bench.workloads import MODEL, WORKLOADS, Job, Lengths, local_model, prepare
+from infra.compute import Compute
+from infra.errors import UsageError
+from infra.flags import Size
+from infra.hf_config import read_config
+
+
+@dataclass(frozen=True)
+class Args:
+    # The workloads to run.
+    work: tuple[Literal["grpo", "dpo", "ppo", "grpo-long"], ...] = (
+        "grpo",
+        "dpo",
+        "ppo",
+        "grpo-long",
+    )
+    model: str = MODEL  # Hub id or folder.
+    steps: Size = 3  # Steps per process. The first is not counted.
+    repeats: Size = 2  # Processes per side.
+    only: Literal["ours", "trl"] | None = None  # Run one side.
+    head_skip: bool = True  # On a CPU, also time TRL with its head off the prompts, as on a GPU.
+    peer_micro_batch: Size | None = None  # TRL's rows per pass; by default the workload's own.
+    reuse: tuple[Path, ...] = ()  # Earlier JSON files, for the figures that are not measured now.
+    out: Path | None = None  # The JSON file; by default a new one under runs/bench/.
+
+
+def check_lengths(found: list[Lengths], expected: list[Lengths], who: str) -> None:
+    for step, both in enumerate(zip(found, expected, strict=True), start=1):
+        ran, due = (sorted((prompt, list(group)) for prompt, group in x) for x in both)
+        if ran != due:
+            raise UsageError(f"{who} ran other tokens in step {step}: {ran}, not {due}")
+
+
+def earlier_results(paths: tuple[Path, ...], setting: dict[str, str]) -> Results:
+    results: Results = {}
+    for path in paths:
+        saved = json.loads(path.read_text())
+        for key, value in setting.items():
+            if saved[key] != value:
+                raise UsageError(f"{path} has another {key}: {saved[key]}, not {value}")
+        for work, sides in saved["results"].items():
+            results.setdefault(work, {}).update(
+                (side, [Result(**run | {"reused": run["reused"] or saved["date"]}) for run in runs])
+                for side, runs in sides.items()
+            )
+    return results
+
+
+def sides_to_run(job: Job, args: Args, known: dict[str, list[Result]]) -> list[str]:
+    has_switch = job.work.script != "ppo" and Compute().torch_device.type == "cpu"
+    peers = ["trl", "trl-skip"] if args.head_skip and has_switch else ["trl"]
+    # Uneven lengths are those that we sampled, so TRL cannot run them without a run of ours.
+    sampled = "ours" in known and len(known["ours"][0].lengths) >= job.steps
+    if args.only == "trl" and (sampled or not job.stop_ids):
+        return peers
+    return ["ours"] if args.only == "ours" else ["ours", *peers]
+
+
+def measure(
+    job: Job, side: str, args: Args, flags: list[str], known: dict[str, list[Result]]
+) -> Result:
+    lengths = [job.work.lengths] * job.steps
+    if side == "ours":
+        result = run_ours(job, flags)
+        if job.stop_ids:  # only the prompts are fixed
+            lengths = [
+                [(due[0], ran[1]) for due, ran in zip(job.work.lengths, step, strict=True)]
+                for step in result.lengths
+            ]
+    else:
+        lengths = known["ours"][0].lengths[: job.steps] if job.stop_ids else lengths
+        result = run_peer(job, lengths, args.peer_micro_batch, head_skip=side == "trl-skip")
+    check_lengths(result.lengths, lengths, SIDES[side])
+    return result
+
+
+def main(args: Args, flags: list[str]) -> None:
+    if args.steps < 2:
+        raise UsageError("--steps must be 2 or more, since the first is not counted")
+    setting, date = {"model": args.model, "machine": machine()}, time.strftime("%Y-%m-%d %H:%M")
+    results, model = earlier_results(args.reuse, setting), local_model(args.model)
+    out = args.out or Path(time.strftime("runs/bench/compare-%Y%m%d-%H%M%S.json"))
+    out.parent.mkdir(parents=True, exist_ok=True)
+    rate = matmul_rate(Compute().torch_device, Compute().torch_dtype)
+
+    def save() -> None:
+        record = setting | {"date": date, "flags": sys.argv[1:], "matmul_rate": rate}
+        out.write_text(json.dumps(record | {"results": results}, default=asdict) + "\n")
+
+    save()
+    for work in args.work:
+        with tempfile.TemporaryDirectory() as folder:
+            job = prepare(WORKLOADS[work], model, args.steps, Path(folder))
+            known = results.setdefault(work, {})
+            # The sides take turns, so that a drift in the machine's speed falls on both.
+            for side in sides_to_run(job, args, known) * args.repeats:
+                result = measure(job, side, args, flags, known)
+                known[side] = [run for run in known.get(side, []) if not run.reused] + [result]
+                save()
+                steps = ", ".join(f"{seconds:.2f}" for seconds in result.seconds)
+                print(f"{work}, {SIDES[side]}: {steps} s, {result.memory:.2f} GiB", file=sys.stderr)
+
+    print(f"{args.model} on {setting['machine']}\n")
+    print(comparison(results, read_config(model), rate))
+    print(f"Every step is in {out}", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    try:
+        main(*tyro.cli(Args, description=__doc__, return_unknown_args=True))
+    except (UsageError, FileNotFoundError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

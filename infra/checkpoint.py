@@ -75,7 +75,7 @@ def load_into(folder: Path, tensors: dict[str, Tensor]) -> None:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is")
             dcp.load(tensors, storage_reader=reader, no_dist=True)
-    except (OSError, EOFError, pickle.UnpicklingError, dcp.CheckpointException) as error:
+    except (Exception, dcp.CheckpointException) as error:  # a broken pickle can raise anything
         raise _damaged(folder, error) from error
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import re
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -10,7 +11,8 @@ import torch
 import tyro
 
 from infra import config
-from infra.errors import UsageError, notify
+from infra.errors import UsageError
+from infra.report import note
 from infra.run import Interrupted
 from infra.tasks import builtin_tasks, find_task
 from model import Sampling
@@ -38,10 +40,10 @@ def launch(
     except UsageError as error:
         _fail(str(error))
     except KeyboardInterrupt as error:
-        notify("Interrupted.")
+        note("Interrupted.")
         sys.exit(128 + (error.signal if isinstance(error, Interrupted) else 2))
-    except (MemoryError, RuntimeError, OSError) as error:
-        code = getattr(error, "errno", None)
+    except Exception as error:
+        code = _errno(error)
         if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             _fail(f"the disk is full ({error}); free some space and run again with --resume")
         exhausted = isinstance(error, MemoryError | torch.OutOfMemoryError) or code == errno.ENOMEM
@@ -55,8 +57,14 @@ def launch(
         )
 
 
+def _errno(error: Exception) -> int | None:
+    """safetensors, tokenizers and shutil.copytree give the number only in their message."""
+    found = re.search(r"(?:\(os error|\[Errno) (\d+)", str(error))
+    return int(found[1]) if found else getattr(error, "errno", None)
+
+
 def _fail(message: str) -> None:
-    notify(f"error: {message}")
+    note(f"error: {message}")
     sys.exit(2)
 
 
@@ -86,17 +94,21 @@ def parse(
     if "epochs" in given:
         defaults.pop("steps", None)
 
-    args = tyro.cli(
-        cls,
-        args=list(argv),
-        default=config.with_flags(cls(), defaults, check=False),
-        description=description,
-        config=(tyro.conf.OmitArgPrefixes,),
-    )
+    try:
+        args = tyro.cli(
+            cls,
+            args=list(argv),
+            default=config.with_flags(cls(), defaults, check=False),
+            description=description,
+            config=(tyro.conf.OmitArgPrefixes,),
+        )
+    except UsageError:  # a value out of range also breaks rules between flags: name the cause
+        config.checked(_typed_values(argv, types), types)
+        raise
     flags = config.checked(config.flatten(args), types)
     used = [f"{config.spell(k)} {v!r}" for k, v in settings.items() if flags[k] == v]
     if used:
-        notify("Settings from the task: " + ", ".join(used))
+        note("Settings from the task: " + ", ".join(used))
     return args
 
 
@@ -111,6 +123,20 @@ def _peek(argv: Sequence[str]) -> dict[str, Any]:
     parser.add_argument("--eval-data", "--eval_data", nargs="*")
     parser.add_argument("--resume", action="store_true")
     return {k: v for k, v in vars(parser.parse_known_args(argv)[0]).items() if v != "None"}
+
+
+def _typed_values(argv: Sequence[str], types: dict[str, Any]) -> dict[str, Any]:
+    """The flags on the command line that have values, as text."""
+    values: dict[str, list[str]] = {}
+    current: list[str] = []
+    for word in argv:
+        if word.startswith("--"):
+            flag, _, value = word[2:].partition("=")
+            current = values[flag.replace("-", "_")] = [value] if value else []
+        else:
+            current.append(word)
+    given = {k: v for k, v in values.items() if k in types and v not in ([], ["None"])}
+    return {name: words[0] if len(words) == 1 else words for name, words in given.items()}
 
 
 def _saved_flags(path: str, types: dict[str, Any], resume: bool) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import json
 import math
+import re
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
@@ -90,6 +91,8 @@ def _convert(value: Any, hint: Any) -> Any:
             raise ValueError(f"{len(hints)} values")
         return tuple(_convert(item, hint) for item, hint in zip(items, hints, strict=True))
     if origin is Literal:
+        if value not in parts and isinstance(value, str):
+            value = value.strip().lower()
         if value not in parts:
             raise ValueError("one of " + ", ".join(map(str, parts)))
         return value
@@ -118,11 +121,18 @@ def _check_bound(value: Any, bound: Any) -> None:
         raise ValueError(f"below {bound.lt}")
 
 
+def _tidy(text: str) -> str:
+    """Drop what pasting and editing add outside quotes. Line numbers stay as they are."""
+    quoted = r'"{3}[\s\S]*?"{3}' r"|'{3}[\s\S]*?'{3}" r'|"(?:\\.|[^"\\\n])*"' r"|'[^'\n]*'"
+    noise = r"#.*|^[ \t]*(?://|```).*|,(?=\s*[]}])|\xa0"  # remarks, fences, last commas
+    return re.sub(f"({quoted})|{noise}", lambda match: match[1] or " ", text, flags=re.MULTILINE)
+
+
 def read_config(path: str | Path) -> dict[str, Any]:
     """A TOML or JSON file, told apart by content, as one flat dict. Tables only group flags."""
     if not Path(path).is_file():
         raise UsageError(f"{path}: no such file; --config takes TOML, or a run's config.json")
-    text = read_text(path)
+    text = _tidy(read_text(path))
     kind = "JSON" if text.lstrip().startswith("{") else "TOML"
     flags: dict[str, Any] = {}
 
@@ -148,9 +158,10 @@ def read_config(path: str | Path) -> dict[str, Any]:
         content = json.loads(text, object_pairs_hook=unique) if is_json else tomllib.loads(text)
         collect(content.items())
     except (ValueError, RecursionError) as error:
-        raise UsageError(
-            f"{path} is not valid {kind}: {error}; write lines like lr = 3e-6"
-        ) from None
+        example = '{"lr": 3e-6}' if kind == "JSON" else "lr = 3e-6"
+        raise UsageError(f"{path} is not valid {kind}: {error}; write it like {example}") from None
+    if not flags:
+        raise UsageError(f"{path} sets no flags; write lines like lr = 3e-6")
     version = flags.get("format_version", FORMAT_VERSION)
     if not isinstance(version, int) or version > FORMAT_VERSION:
         raise UsageError(f"{path} has format {version}, from a newer plainrlhf; upgrade")

@@ -1,5 +1,6 @@
 """A copy of the run's folder at an fsspec URL, complete enough to resume from."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,9 +27,17 @@ class Remote:
             raise UsageError(f"--upload-to {url} is --out-dir itself; give another place")
 
     def holds_run(self) -> bool:
+        config, metrics = f"{self.root}/config.json", f"{self.root}/metrics.jsonl"
         with self._explained():
-            path = f"{self.root}/metrics.jsonl"
-            return self.fs.exists(path) and self.fs.size(path) > 0
+            self.fs.invalidate_cache()
+            foreign = self.fs.exists(config) and not _is_record(self.fs.cat_file(config))
+            logged = self.fs.exists(metrics) and self.fs.size(metrics) > 0
+        if foreign:
+            raise UsageError(
+                f"{self.url} has a config.json that is not a run's, and would be lost; "
+                "choose another URL"
+            )
+        return logged
 
     def upload(self, keep: int) -> None:
         """Send what is new, then keep only the newest checkpoints there."""
@@ -39,8 +48,11 @@ class Remote:
             for pattern in ("best/step-*", "checkpoints/step-*", "exports/step-*", "final"):
                 for folder in sorted(self.folder.glob(pattern)):
                     self._put_folder(folder)
-            for name in self._steps("checkpoints")[:-keep]:
-                self._remove(f"checkpoints/{name}")
+            kept = self._steps("checkpoints")[-keep:]
+            for path in self.fs.glob(f"{self.root}/checkpoints/step-*"):  # half-sent ones too
+                name = path.rpartition("/")[2]
+                if name[5:].isdigit() and name not in kept:
+                    self._remove(f"checkpoints/{name}")
             for name in self._steps("best"):
                 if not (self.folder / "best" / name).exists():
                     self._remove(f"best/{name}")
@@ -91,9 +103,11 @@ class Remote:
 
     def _get_folder(self, name: str) -> None:
         with atomic.replacing(self.folder / name) as scratch:
-            scratch.mkdir()
-            for path in self.fs.find(f"{self.root}/{name}", maxdepth=1):
-                self.fs.get_file(path, str(scratch / path.rpartition("/")[2]))
+            for path in self.fs.find(f"{self.root}/{name}"):
+                file = scratch / path.rpartition(f"/{name}/")[2]
+                if ".." not in file.relative_to(scratch).parts:  # a store allows any key
+                    file.parent.mkdir(parents=True, exist_ok=True)
+                    self.fs.get_file(path, str(file))
         self._sent.add((name, (self.folder / name).stat().st_mtime_ns))
 
     def _remove(self, name: str) -> None:
@@ -112,6 +126,13 @@ class Remote:
                 f"{self.url} cannot be reached ({type(error).__name__}: {error}); "
                 "check the URL, the network and your credentials"
             ) from error
+
+
+def _is_record(content: bytes) -> bool:
+    try:
+        return "command" in json.loads(content)
+    except (ValueError, TypeError):
+        return False
 
 
 def _marker(name: str) -> str:

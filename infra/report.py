@@ -7,6 +7,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,12 @@ def check_trackers(names: Sequence[str]) -> None:
     for name in names:
         if importlib.util.find_spec(name) is None:
             raise UsageError(f"--tracker {name} is not installed; run pip install '.[{name}]'")
+
+
+def note(message: str) -> None:
+    """Ctrl-C also ends the `tee` that reads a run's output, and the run must still save."""
+    with suppress(OSError):
+        notify(message)
 
 
 class Report:
@@ -53,7 +60,7 @@ class Report:
             call(*args)
         except Exception as error:
             del self._trackers[name]
-            notify(f"{name} failed ({error}); the run goes on, with metrics.jsonl as its record.")
+            note(f"{name} failed ({error}); the run goes on, with metrics.jsonl as its record.")
 
     def line(self, line: dict[str, Any], samples: list[dict[str, Any]], has_eval: bool) -> None:
         step, evaluation = line["step"], "eval/rows" in line
@@ -66,7 +73,7 @@ class Report:
             self._bar.set_postfix_str(_headline(line), refresh=False)
             self._bar.update()
             if not self._live:
-                notify(str(self._bar))
+                note(str(self._bar))
         first = 0 if has_eval else 1
         if evaluation == has_eval and step in (first, self._total):
             distinct = {sample["prompt"]: sample for sample in reversed(samples)}
@@ -81,7 +88,7 @@ class Report:
     def _watch_signal(self, line: dict[str, Any]) -> None:
         self._silent = self._silent + 1 if line.get("no_signal") == 1 else 0
         if self._silent % 50 == _SILENT_STEPS:
-            notify(
+            note(
                 f"Warning: for {self._silent} steps in a row, all responses to a prompt got the "
                 "same reward, so there is no signal to learn from. The task may be too hard or too "
                 f"easy ({line['cut_off']:.0%} of responses were cut off by --max-new-tokens). Read "
@@ -109,8 +116,9 @@ class _Nowhere(io.StringIO):
 
 def _say(text: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"  # a model may write what the terminal cannot show
-    tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding))
-    sys.stdout.flush()
+    with suppress(OSError):
+        tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        sys.stdout.flush()
 
 
 def _clip(text: str, limit: int = 160) -> str:

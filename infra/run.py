@@ -23,11 +23,11 @@ from torch import Tensor
 
 from infra import atomic, checkpoint, config
 from infra.checkpoint import step_folders, step_name
-from infra.errors import UsageError, notify, require
+from infra.errors import UsageError, require
 from infra.export import export
 from infra.flags import Count, NonNegative, Size
 from infra.optim import Optimizer
-from infra.report import Report, check_trackers
+from infra.report import Report, check_trackers, note
 from infra.run_folder import RunFolder
 from infra.stats import Stats, peak_memory, take_phases
 from model import Transformer
@@ -99,6 +99,8 @@ class Run:
         self._setup_seconds: float | None = None
         self._signal: int | None = None
         self._in_turn = False
+        self._first_step, self._saved_at = 0, 0.0
+        self._rng: dict[str, Any] = {}  # the generators as training left them
         self._profiler: torch.profiler.profile | None = None
         if args.compute.torch_device.index is not None:
             torch.cuda.set_device(args.compute.torch_device)
@@ -134,7 +136,7 @@ class Run:
             self._report = Report(self.folder.path, self.step, inputs.steps)
             stack.callback(self._report.close)
             stack.callback(self._stop_profile)
-            name = self.args.run_name or self.folder.path.name
+            name = self.args.run_name or self.folder.name
             self._report.track(self.args.tracker, name, f"{self.started} {name}", self.folder.flags)
             if self._setup_seconds is not None and self.step == 0:
                 self._write({"step": 0, "setup_seconds": self._setup_seconds}, [])
@@ -160,11 +162,13 @@ class Run:
         if self._out_of_patience() or (p.step >= total and not self.evaluating):
             self._in_turn = False
             return False
-        if self.evaluating:  # the same draws each time, and none taken from training's
+        warm = p.step == min(self._first_step + 1, total - 1)
+        if args.profile and warm and not self.evaluating:
+            self._start_profile()
+        if self.evaluating:  # the same draws each time
             checkpoint.seed_everything((args.seed + 1) % 2**32)
-        elif args.profile and p.step == min(self._first_step + 1, total - 1):  # once warm
-            self._profiler, self._profile_end = torch.profiler.profile(), p.step + _PROFILED_STEPS
-            self._profiler.start()
+        else:  # as the last step left them: evaluations, trackers and uploads draw numbers too
+            checkpoint.set_rng_state(self._rng)
         take_phases()
         self._began = time.perf_counter()
         return True
@@ -174,7 +178,6 @@ class Run:
         self._in_turn = False
         args, p, seconds = self.args, self._progress, time.perf_counter() - self._began
         if self.evaluating:
-            checkpoint.set_rng_state(self._between_turns["rng"])
             p.evaluated = p.step
             numbers = {"rows": len(self._inputs.held_out), **stats.means(), "seconds": seconds}
             self._write(
@@ -185,6 +188,7 @@ class Run:
             return
 
         p.step += 1
+        self._rng = checkpoint.rng_state()
         speed = {"tokens_per_second": round(stats.tokens / seconds, 1)} | peak_memory()
         line = {"step": p.step, "seconds": seconds} | stats.means() | take_phases() | speed
         self._write(line, stats.samples)
@@ -213,13 +217,14 @@ class Run:
             "loader": self._inputs.loader.state_dict(),
             "optimizer": self._optimizer.state_dict(),
             "objects": {name: deepcopy(vars(obj)) for name, obj in self._objects.items()},
-            "rng": checkpoint.rng_state(),
+            "rng": self._rng,
             "log_sizes": self.folder.log_sizes(),
             "fingerprints": self._inputs.fingerprints,
         }
 
     def _restore(self) -> None:
         newest, sizes = self.folder.newest_checkpoint(), {}
+        self._rng = checkpoint.rng_state()
         if newest is not None:
             state = checkpoint.read_state(newest)
             for name, fingerprint in self._inputs.fingerprints.items():
@@ -236,8 +241,8 @@ class Run:
             self._optimizer.load_state_dict(state["optimizer"])
             for name, obj in self._objects.items():
                 vars(obj).update(state["objects"][name])
-            checkpoint.set_rng_state(state["rng"])
-            notify(f"Resuming from {newest}.")
+            self._rng = state["rng"]
+            note(f"Resuming from {newest}.")
         self._first_step = self._saved_step = self.step
         self._saved_best, self._saved_at = self._progress.best_step, time.monotonic()
         self.folder.write_config()
@@ -263,7 +268,7 @@ class Run:
         except UsageError as error:
             if must:
                 raise UsageError(f"{error}. The run's files are in {self.folder.path}") from error
-            notify(f"{error}. The next save will try again.")
+            note(f"{error}. The next save will try again.")
 
     def _weights_untouched(self) -> bool:
         return self._in_turn and self._optimizer.steps == self._between_turns["optimizer"]["steps"]
@@ -273,22 +278,22 @@ class Run:
         if number == self._signal == signal.SIGINT:
             self._in_turn = False
             raise Interrupted(number)
-        self._signal = number
-        if self._weights_untouched():
+        first, self._signal = self._signal is None, number
+        if first and self._weights_untouched():  # a repeated SIGTERM must not skip the save
             raise Interrupted(number)
 
     def _rescue(self) -> None:
         if self._weights_untouched():
             self._in_turn = False
             if self._signal == signal.SIGINT:
-                notify("Saving first; press Ctrl-C again to skip that.")
+                note("Saving first; press Ctrl-C again to skip that.")
             try:
                 self._save(self._between_turns)
             except Exception as error:  # must not hide why the run is ending
-                notify(f"No last checkpoint: {error}")
+                note(f"No last checkpoint: {error}")
         if self._saved_step:
             place = self.args.out_dir or self.folder.path
-            notify(f"Step {self._saved_step} is saved. To go on: --out-dir {place} --resume")
+            note(f"Step {self._saved_step} is saved. To go on: --out-dir {place} --resume")
 
     # Exports and early stopping
 
@@ -315,6 +320,7 @@ class Run:
                 atomic.remove(folder)
 
     def _finish(self) -> None:
+        self._stop_profile()
         self._save(self._snapshot())
         p, final = self._progress, self.folder.path / "final"
         best = self.folder.path / "best" / step_name(p.best_step)
@@ -330,6 +336,11 @@ class Run:
         copy = f" and {self.folder.remote.url.rstrip('/')}/final" if self.folder.remote else ""
         ending = f"{early if self._out_of_patience() else ''}{which} is in {final}{copy}"
         self._report.summary(p.step, ending)
+
+    def _start_profile(self) -> None:
+        profiler = torch.profiler.profile()
+        profiler.start()
+        self._profiler, self._profile_end = profiler, self.step + _PROFILED_STEPS
 
     def _stop_profile(self) -> None:
         profiler, self._profiler = self._profiler, None

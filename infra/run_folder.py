@@ -53,6 +53,8 @@ class RunFolder:
             raise UsageError(
                 f"cannot write to {out_dir or 'runs/'} ({error}); choose another --out-dir"
             ) from error
+        # A generated folder is another one on each machine; the URL is what stays.
+        self.name = url.rstrip("/").rpartition("/")[2] if url and not out_dir else self.path.name
         try:
             self.remote = Remote(url, self.path) if url else None
             self._reopen() if flags["resume"] else self._check_unused()
@@ -70,9 +72,9 @@ class RunFolder:
         return Path("runs") / name
 
     def _holds_run(self) -> bool:
-        """A start that failed before its first line of metrics leaves nothing to protect."""
+        """A start that failed before its first log line leaves nothing to protect."""
         outputs = any((self.path / name).exists() for name in ("checkpoints", "final"))
-        return outputs or self.log_sizes()["metrics.jsonl"] > 0
+        return outputs or any(self.log_sizes().values())
 
     def _record(self) -> dict[str, Any] | None:
         file = self.path / "config.json"
@@ -107,11 +109,14 @@ class RunFolder:
         if record is None:
             raise UsageError(f"{self.path} has no config.json to resume; choose another --out-dir")
         self._check_same(record)
-        if (self.path / "final").exists() and not self.newest_checkpoint() and record["steps"] != 0:
-            raise UsageError(
-                f"{self.path} holds a finished run but no checkpoint, so --resume would start "
-                f"over and replace it; go on with --model {self.path / 'final'} and a new --out-dir"
-            )
+        final = self.path / "final"
+        if final.exists() and not self.newest_checkpoint():
+            if record["steps"] != 0:
+                raise UsageError(
+                    f"{self.path} holds a finished run but no checkpoint, so --resume would start "
+                    f"over and replace it; go on with --model {final} and a new --out-dir"
+                )
+            atomic.remove(final)  # the untrained model, which would pass for a finished run's
         self.started = datetime.fromisoformat(record["started"])  # chat templates may print it
 
     def _check_same(self, record: dict[str, Any]) -> None:

@@ -73,6 +73,7 @@ def main(
             axes.plot(*curve(lines, name, by_time), color=f"C{i}", linewidth=1.2, alpha=0.8)
             axes.plot(*curve(lines, f"eval/{name}", by_time), "o", color=f"C{i}", mec="black")
         axes.set(title=name, xlabel="minutes" if by_time else "step")
+        axes.locator_params("x", integer=not by_time)
         axes.grid(alpha=0.3)
     handles = figure.axes[0].lines
     labels = [*logs, "held out"]

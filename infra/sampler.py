@@ -16,6 +16,7 @@ from infra.rewards import Rewards
 from infra.run import Run
 from infra.stats import Stats, phase
 from infra.tasks import find_task
+from kernels.cpu_linear import thin_linears
 from model import Response, Sampling, Transformer, generate
 
 # Beside a process reward, the outcome of a response that no reward judges (Sun et al. 2024).
@@ -105,7 +106,7 @@ class Sampler:
     ) -> tuple[list[Response], Tensor]:
         tokenizer, responses = self.inputs.tokenizer, []
         size = max(1, self.args.rollout_batch_size // group_size)
-        with phase("generate"):
+        with phase("generate"), thin_linears(policy):
             for start in range(0, len(examples), size):
                 prompts = [example.prompt for example in examples[start : start + size]]
                 responses += generate(

@@ -169,12 +169,12 @@ def policy_loss(
 
 def loss_weights(lengths: Tensor, rows: Tensor, mean: str, max_len: int) -> Tensor:
     """Each token's weight [n] in the loss of the optimiser step that takes `rows`."""
-    divisor = {
+    divisors: dict[str, Tensor | int] = {
         "token": lengths[rows].sum(),
         "sequence": len(rows) * lengths,
         "fixed": len(rows) * max_len,
-    }[mean]
-    return (torch.ones_like(lengths) / divisor).repeat_interleave(lengths)
+    }
+    return (torch.ones_like(lengths) / divisors[mean]).repeat_interleave(lengths)
 
 
 def pass_rates(scores: Tensor, pass_score: float) -> dict[str, Tensor]:

@@ -79,9 +79,8 @@ def rope_frequencies(rope: Rope, dim: int, device: torch.device) -> Tensor:
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn each pair (i, i + D/2) of x [T, heads, D] by its angle [T, 1, D/2]."""
-    a, b = x.chunk(2, dim=-1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(x.dtype)
+    """Turn each pair (a, b) = (i, i + D/2) of x [T, heads, D] to (a cos - b sin, b cos + a sin)."""
+    return torch.addcmul(x * cos, x.roll(x.size(-1) // 2, dims=-1), sin).to(x.dtype)
 
 
 def visible(queries: Tensor, keys: Tensor, window: int | None) -> Tensor:
@@ -110,11 +109,10 @@ def tree_attention(batch: Batch, window: int | None) -> Attend:
     ]
 
     def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
-        q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))  # [1, H, T, D]
+        q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))  # [1, heads, T, D]
         segments = q.split(batch.sizes, 2), with_parents(k, 2), with_parents(v, 2), masks
         out = [
-            F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None)
+            F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
             for q, k, v, mask in zip(*segments, strict=True)
         ]
         return torch.cat(out, dim=2)[0].transpose(0, 1)
@@ -230,6 +228,7 @@ class Transformer(nn.Module):
         rope = self.config.rope
         frequencies = rope_frequencies(rope, self.config.head_dim, tokens.device)
         angles = positions[:, None, None] * frequencies  # float32: bf16 rounds 257 to 256
+        angles = torch.cat([-angles, angles], dim=-1)  # [T, 1, D], with the signs of `rotate`
         cos, sin = angles.cos() * rope.scale, angles.sin() * rope.scale
         with self.autocast():
             # Rounded like every other matrix, so that a frozen bf16 copy agrees to the bit.

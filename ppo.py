@@ -211,12 +211,12 @@ def value_loss(values: Tensor, values_old: Tensor, returns: Tensor, clip: float)
 
 def loss_weights(lengths: Tensor, rows: Tensor, mean: str, max_len: int) -> Tensor:
     """Each token's weight [n] in the loss of the optimiser step that takes `rows`."""
-    divisor = {
+    divisors: dict[str, Tensor | int] = {
         "token": lengths[rows].sum(),
         "sequence": len(rows) * lengths,
         "fixed": len(rows) * max_len,
-    }[mean]
-    return (torch.ones_like(lengths) / divisor).repeat_interleave(lengths)
+    }
+    return (torch.ones_like(lengths) / divisors[mean]).repeat_interleave(lengths)
 
 
 # The algorithm
@@ -306,16 +306,16 @@ def update(
             for batch in micro_batches(r.responses, budget, policy.device, rows.tolist()):
                 i = batch.index
                 logp, entropy, values = policy(batch, args.sampling.temperature)
-                if critic is not policy:
-                    values = critic(batch).value
                 pg, clipped = policy_loss(
                     logp, r.logp_old[i], r.advantages[i], args.clip, clip_high
                 )
-                vf = value_loss(values, r.values_old[i], r.returns[i], args.value_clip)
-                terms = pg + args.value_coeff * vf
-                if args.entropy_coeff:
-                    terms = terms - args.entropy_coeff * entropy
+                terms = pg - args.entropy_coeff * entropy if args.entropy_coeff else pg
                 loss = (weights[i] * terms).sum()
+                if critic is not policy:  # one model's activations at a time
+                    loss.backward()
+                    loss, values = loss.detach(), critic(batch).value
+                vf = value_loss(values, r.values_old[i], r.returns[i], args.value_clip)
+                loss = loss + args.value_coeff * (weights[i] * vf).sum()
                 loss.backward()
 
                 total += loss.item()

@@ -24,7 +24,8 @@ class Compute:
     # On a GPU, auto takes Triton, FlexAttention and CUDA graphs, each after a check; torch, none.
     kernels: Literal["auto", "triton", "torch"] = "auto"
     compile: bool = False  # Run each block through torch.compile: a slower start, faster steps.
-    micro_batch_tokens: Size = 2048  # Tokens per pass: changes memory and speed, never the result.
+    # Tokens per pass: changes memory and speed, never the result.
+    micro_batch_tokens: Size = 2048 if torch.cuda.is_available() else 768
 
     def __post_init__(self) -> None:
         kind, _, index = self.device.partition(":")

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ from tqdm import tqdm
 
 from data import Example, Sample
 from infra import weights
+from infra.allocator import keep_freed_memory
 from infra.dataset import Dataset, load_data
 from infra.errors import UsageError, notify
 from infra.hub import ModelFiles
@@ -53,6 +55,8 @@ class Inputs:
         self.models, self.compute, self.seed = models, args.compute, args.run.seed
         self.batch_size: int = args.batch_size
         self.compute.fused_logprobs  # noqa: B018 (refuses kernels that cannot run here)
+        if self.compute.torch_device.type == "cpu":
+            keep_freed_memory()
         head: Any = "any" if kind == "labelled" else "lm"
         self.config = weights.check_model(models.model, head, models.from_scratch)
         self.tokenizer = load_tokenizer(
@@ -102,7 +106,7 @@ class Inputs:
         """Every training row, in the batches that training will take where that is possible."""
         loader = Loader(self.train, self.batch_size, self.seed, self._shuffle, epochs=1)
         steps = range(math.ceil(len(self.train) / self.batch_size))
-        yield from (loader.next() for _ in tqdm(steps, "reference", delay=2, leave=False))
+        yield from (loader.next() for _ in _progress(steps, "reference"))
         yield from _batches(self.train, self.batch_size, "the rest")  # a mixture can miss rows
 
     def load_policy(self) -> Transformer:
@@ -170,6 +174,11 @@ def _task_for_files(task: str | None, rewards: Sequence[str]) -> ModuleType | No
     return next(filter(None, map(find_task, names)), None)
 
 
+def _progress(items: range, label: str) -> Iterable[int]:
+    seconds = 1 if sys.stderr.isatty() else 30  # a job's log file keeps every redraw
+    return tqdm(items, label, delay=seconds, mininterval=seconds, leave=False)
+
+
 def _batches(dataset: Dataset, size: int, label: str) -> Iterator[list[Example]]:
-    for start in tqdm(range(0, len(dataset), size), label, delay=2, leave=False):
+    for start in _progress(range(0, len(dataset), size), label):
         yield [dataset[i] for i in range(start, min(start + size, len(dataset)))]

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 import torch
 from annotated_types import Ge, Lt
 from torch import Tensor, nn
+from torch.optim.adamw import adamw  # the class imports torch's compiler, which takes seconds
 
 from infra.errors import UsageError, notify, require
 from infra.flags import NonNegative, Positive, Size
@@ -82,7 +83,8 @@ class Optimizer:
         self.steps = 0  # begun; `infra.run` reads it to know whether the weights have moved
         self._skips = 0  # in a row
         self._parameters: dict[str, nn.Parameter] = {}
-        self._groups: list[tuple[str, OptimArgs, torch.optim.AdamW]] = []
+        self._adam: dict[str, dict[str, Tensor]] = {}  # each parameter's state, once it is needed
+        self._groups: list[tuple[str, OptimArgs, list[str]]] = []  # by their rate's metric
         self._clipped: dict[str, tuple[list[nn.Parameter], float]] = {}  # by their norm's metric
         self._add("policy", policy, args, "lr", "grad_norm")
 
@@ -94,14 +96,9 @@ class Optimizer:
     def _add(self, owner: str, module: nn.Module, args: OptimArgs, rate: str, norm: str) -> None:
         named = {f"{owner}.{name}": p for name, p in module.named_parameters() if p.requires_grad}
         self._parameters |= named
-        groups = [
-            {"params": [p for p in named.values() if p.ndim > 1]},
-            {"params": [p for p in named.values() if p.ndim <= 1], "weight_decay": 0.0},
-        ]
-        adamw = torch.optim.AdamW(
-            groups, args.lr, args.adam_betas, args.adam_eps, args.weight_decay, fused=True
-        )
-        self._groups.append((rate, args, adamw))
+        matrices = [name for name, p in named.items() if p.ndim > 1]
+        vectors = [name for name, p in named.items() if p.ndim <= 1]
+        self._groups += [(rate, args, matrices), (rate, replace(args, weight_decay=0.0), vectors)]
         self._clipped.setdefault(norm, ([], args.max_grad_norm))[0].extend(named.values())
 
     def step(self) -> dict[str, float]:
@@ -119,13 +116,12 @@ class Optimizer:
             stats[name] = norm.item()
         finite = all(map(math.isfinite, stats.values()))
 
-        for name, args, adamw in self._groups:
-            stats[name] = learning_rate(done, self.total_steps, args)
-            for group in adamw.param_groups:
-                group["lr"] = stats[name]
-            if finite:
-                adamw.step()
-            adamw.zero_grad()
+        for rate, args, names in self._groups:
+            stats[rate] = learning_rate(done, self.total_steps, args)
+            if finite and names:
+                self._adamw(names, args, stats[rate])
+        for p in self._parameters.values():
+            p.grad = None
 
         self._skips = 0 if finite else self._skips + 1
         if self._skips >= _MAX_SKIPS:
@@ -137,18 +133,39 @@ class Optimizer:
             notify(f"Skipped optimiser step {self.steps}: its gradient is not finite.")
         return stats
 
+    def _state(self, name: str) -> dict[str, Tensor]:
+        if name not in self._adam:
+            p = self._parameters[name]
+            moments = {"exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
+            self._adam[name] = moments | {"step": torch.zeros((), device=p.device)}
+        return self._adam[name]
+
+    @torch.no_grad()
+    def _adamw(self, names: list[str], args: OptimArgs, lr: float) -> None:
+        parameters: list[Tensor] = [self._parameters[name] for name in names]
+        states = [self._state(name) for name in names]
+        adamw(
+            parameters,
+            grads=[p.grad for p in parameters if p.grad is not None],
+            exp_avgs=[state["exp_avg"] for state in states],
+            exp_avg_sqs=[state["exp_avg_sq"] for state in states],
+            max_exp_avg_sqs=[],
+            state_steps=[state["step"] for state in states],
+            lr=lr,
+            beta1=args.adam_betas[0],
+            beta2=args.adam_betas[1],
+            eps=args.adam_eps,
+            weight_decay=args.weight_decay,
+            amsgrad=False,
+            maximize=False,
+            fused=True,
+        )
+
     def tensors(self) -> dict[str, Tensor]:
         """Every trained weight and its Adam state, by name: to save, or to load into."""
-        names = {p: name for name, p in self._parameters.items()}
-        tensors: dict[str, Tensor] = {}
-        for _, _, adamw in self._groups:
-            for p in (p for group in adamw.param_groups for p in group["params"]):
-                if not adamw.state[p]:  # torch makes it at the first step
-                    adamw.state[p]["step"] = torch.zeros((), device=p.device)
-                    adamw.state[p]["exp_avg"] = torch.zeros_like(p)
-                    adamw.state[p]["exp_avg_sq"] = torch.zeros_like(p)
-                tensors[names[p]] = p.detach()
-                tensors |= {f"adamw.{names[p]}.{k}": v for k, v in adamw.state[p].items()}
+        tensors = {name: p.detach() for name, p in self._parameters.items()}
+        for name in self._parameters:
+            tensors |= {f"adamw.{name}.{key}": x for key, x in self._state(name).items()}
         return tensors
 
     def state_dict(self) -> dict[str, Any]:

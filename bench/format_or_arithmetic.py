@@ -25,10 +25,10 @@ def forced_accuracy(name: str) -> float:
     digits = [i for token, i in tokenizer.get_vocab().items() if token[0].isdigit()]
     chances = []
     for row in rows("eval"):
-        text = tokenizer.apply_chat_template(
+        chat = tokenizer.apply_chat_template(
             row["prompt"], add_generation_prompt=True, tokenize=False
         )
-        text += f"{re.findall(r'[0-9]+ . [0-9]+', row['prompt'][0]['content'])[0]} = "
+        text = f"{chat}{re.findall(r'[0-9]+ . [0-9]+', row['prompt'][0]['content'])[0]} = "
         start, ids = len(tokenizer.encode(text)), tokenizer.encode(text + row["answer"])
         output = model(torch.tensor([ids]), logits_to_keep=len(ids) - start + 1)
         probs = output.logits[0].softmax(dim=-1)

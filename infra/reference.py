@@ -51,9 +51,9 @@ class ReferenceLogps:
                 # Packed as the policy's pass is, so that equal models give a margin of exactly 0.
                 batches = micro_batches(samples, budget, device, together=2)
                 logp = torch.cat([batch.sum(self._model(batch).logp) for batch in batches])
-            # One assignment per line: with a row twice in a batch, either could win otherwise.
-            for line, values in zip(lines[new].tolist(), logp.view(-1, 2).cpu(), strict=True):
-                self.table[line] = values
+            # One write, which a signal cannot split, and one value for a row that came twice.
+            known = dict(zip(lines[new].tolist(), logp.view(-1, 2).cpu(), strict=True))
+            self.table[list(known)] = torch.stack(list(known.values()))
         return self.table[lines].to(self._inputs.compute.torch_device)
 
     def _precompute(self, cache_dir: str | None) -> None:

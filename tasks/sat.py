@@ -18,7 +18,8 @@ SETTINGS = {
     "stop": ["SAT"],  # UNSAT ends with it too
     "sft": {"steps": 1000, "batch_size": 16, "lr": 2e-3, "schedule": "cosine", "warmup": 50},
     "rm": {"steps": 300, "batch_size": 16, "lr": 5e-4, "step_separator": " 0", "add_eos": False},
-    "ppo": {"steps": 40, "minibatch_size": 16, "lr": 1e-4, "step_separator": " 0"},
+    "ppo": {"steps": 60, "minibatch_size": 16, "update_epochs": 1, "lr": 2e-4, "gae_lambda": 1}
+    | {"kl_coeff": 0.01, "step_separator": " 0"},
 }
 MAX_ID = 30
 LENGTH_COST = 0.01

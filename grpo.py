@@ -19,7 +19,7 @@ from infra.cli import launch
 from infra.compute import Compute
 from infra.dataset import DataArgs
 from infra.errors import UsageError, require
-from infra.flags import Count, NonNegative, Positive, Share, Size
+from infra.flags import Count, NonNegative, Positive, Share, Size, only_with
 from infra.inputs import Inputs, ModelArgs
 from infra.optim import OptimArgs, Optimizer
 from infra.rewards import RewardArgs
@@ -49,6 +49,7 @@ class Args:
     entropy_coeff: NonNegative = 0.0  # Weight of the entropy bonus in the loss.
     kl_coeff: NonNegative = 0.04  # Weight of the KL; at 0 no reference is loaded.
     # How a token's KL is estimated; by default k3 in the loss, and k1 in the reward.
+    # In the loss, k1's gradient has mean zero, so it measures but does not restrain.
     kl_estimator: Literal["k1", "k2", "k3", "clamped"] | None = None
     dynamic_sampling: bool = False  # Replace groups whose scores are all equal (DAPO).
     max_draws: Size = 32  # Batches of prompts to try for one step before giving up.
@@ -81,13 +82,14 @@ class Args:
             require(varied, "--temperature 0 or --top-k 1 makes a group's responses all equal")
         if self.gamma != 1:
             require(self.advantage == "reinforce++", "--gamma needs --advantage reinforce++")
-        if self.ref_model:
-            require(self.kl_coeff > 0, "--ref-model needs a --kl-coeff above 0")
+        only_with(self, "kl_coeff", "ref_model", "kl_estimator")
+        only_with(self, "dynamic_sampling", "max_draws")
+        only_with(self, "no_stop_penalty", "penalty_mode")
+        only_with(self, "min_response_len", "short_penalty")
+        only_with(self, "overlong_buffer", "overlong_penalty")
         if self.min_response_len:
             penalised = self.short_penalty > 0 or self.no_stop_penalty is not None
             require(penalised, "--min-response-len needs --short-penalty or --no-stop-penalty")
-        if self.short_penalty:
-            require(self.min_response_len > 0, "--short-penalty needs --min-response-len")
         fits = self.overlong_buffer <= self.sampling.max_new_tokens
         require(fits, "--overlong-buffer must be at most --max-new-tokens")
 
@@ -100,9 +102,9 @@ def penalize(scores: Tensor, lengths: Tensor, stopped: Tensor, args: Args) -> Te
     """Scores [B] after the penalties for not stopping, and for too few or too many tokens."""
     missing = (args.min_response_len - lengths).clamp(min=0)
     if args.no_stop_penalty is not None:
-        bad = ~stopped if args.short_penalty else ~stopped | (missing > 0)
+        too_short = (missing > 0) & (args.short_penalty == 0)  # else it pays by the token, below
         kept = scores if args.penalty_mode == "add" else 0 * scores  # NaN stays NaN
-        scores = torch.where(bad, kept + args.no_stop_penalty, scores)
+        scores = torch.where(~stopped | too_short, kept + args.no_stop_penalty, scores)
     if args.overlong_buffer:  # DAPO (Yu et al. 2025), soft overlong punishment
         excess = (lengths - (args.sampling.max_new_tokens - args.overlong_buffer)).clamp(min=0)
         scores = scores - args.overlong_penalty * excess / args.overlong_buffer
@@ -179,8 +181,8 @@ def loss_weights(lengths: Tensor, rows: Tensor, mean: str, max_len: int) -> Tens
 
 def pass_rates(scores: Tensor, pass_score: float) -> dict[str, Tensor]:
     """From scores [P, k]: which responses pass, and which prompts have one that does."""
-    passed = scores >= pass_score
-    return {"pass@1": passed, f"pass@{scores.size(1)}": passed.any(dim=1)}
+    passed, scored = scores >= pass_score, ~scores.isnan()
+    return {"pass@1": passed[scored], f"pass@{scores.size(1)}": passed.any(1)[scored.any(1)]}
 
 
 # The algorithm
@@ -206,6 +208,7 @@ def sample_groups(
     for draws in range(1, args.max_draws + 1):
         responses, scores = sampler.sample(policy, size, stats)
         keep = informative(scores.view(-1, size)).repeat_interleave(size)
+        stats.add(no_signal=~keep)
         kept += [(responses[i], scores[i]) for i in keep.nonzero()[:, 0]]
         if len(kept) >= wanted:
             stats.add(draws=draws)
@@ -223,10 +226,13 @@ def rollout(
     responses, scores = sample_groups(policy, sampler, args, stats)
     lengths = torch.tensor([r.length for r in responses], device=policy.device)
     stopped = torch.tensor([r.stopped for r in responses], device=policy.device)
+    budget, temperature = args.compute.micro_batch_tokens, args.sampling.temperature
     logp_old, logp_ref = torch.cat([r.output.logp for r in responses]), None
+    if args.ratio == "sequence" and policy.compute_dtype != torch.float32:
+        # In bf16, decoding and training round differently, by more than GSPO's tiny clip.
+        logp_old = infer(policy, responses, budget, temperature).logp
     if reference is not None:
         with phase("reference"):
-            budget, temperature = args.compute.micro_batch_tokens, args.sampling.temperature
             logp_ref = infer(reference, responses, budget, temperature).logp
 
     scores = penalize(scores, lengths, stopped, args)
@@ -234,16 +240,18 @@ def rollout(
         scores = scores.clamp(-args.reward_clip, args.reward_clip)
 
     if args.advantage == "reinforce++":  # one group, the whole batch; the KL is a reward
-        groups, rewards = scores[None], torch.zeros_like(logp_old)
+        compared, rewards = scores[None], torch.zeros_like(logp_old)
         if logp_ref is not None:
             kl = kl_estimate(logp_old, logp_ref, args.kl_estimator or "k1")
-            rewards, logp_ref = -args.kl_coeff * kl, None
+            rewards = -args.kl_coeff * kl
+            logp_ref = None  # paid here, so not again in the loss
             stats.add(kl=kl)
         advantages = whitened_returns(scores, rewards, lengths, args.gamma)
     else:
-        groups = scores.view(-1, args.group_size)
-        advantages = group_advantages(groups, args.advantage).flatten().repeat_interleave(lengths)
-    stats.add(no_signal=tied(groups))
+        compared = scores.view(-1, args.group_size)
+        advantages = group_advantages(compared, args.advantage).flatten().repeat_interleave(lengths)
+    if not args.dynamic_sampling:  # which has counted the groups of all its draws
+        stats.add(no_signal=tied(compared))
     return Rollout(responses, lengths, logp_old, logp_ref, advantages)
 
 

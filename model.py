@@ -19,6 +19,7 @@ from torch.nn.utils.rnn import pad_sequence
 from data import Batch, Sample, micro_batches, pack
 from kernels.decode import Layout, torch_decode
 from kernels.draw import draw
+from kernels.logits import float32_head
 from kernels.logprobs import FusedLogprobs, torch_logprobs
 
 
@@ -428,11 +429,12 @@ def generate(
     # One placeholder target per prompt makes `sources` the prompts' last states.
     batch = pack([Sample(prompt, [0]) for prompt in prompts], device, share=False)
     cache = model.new_cache(batch, group_size, model.config.window)
+    head = float32_head(model.lm_head, model.compute_dtype, model.fused_logprobs)
     with model.autocast():  # around the whole loop, so that weights are cast only once
         hidden = model.hidden_states(batch.tokens, batch.positions, cache.prefill)
         hidden = hidden[batch.sources].repeat_interleave(group_size, dim=0)
         for t in range(sampling.max_new_tokens):
-            logits = model.lm_head(hidden).float()  # [B, V]
+            logits = head(hidden)  # [B, V]
             may_stop, last = t >= sampling.min_new_tokens, t + 1 == sampling.max_new_tokens
             tokens, logp, entropy = next_tokens(logits, uniform[rows, t], seen, may_stop, sampling)
             drawn[rows, t] = tokens

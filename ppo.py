@@ -19,7 +19,7 @@ from infra.cli import launch
 from infra.compute import Compute
 from infra.dataset import DataArgs
 from infra.errors import require
-from infra.flags import Count, NonNegative, Positive, Share, Size
+from infra.flags import Count, NonNegative, Positive, Share, Size, only_with
 from infra.inputs import Inputs, ModelArgs
 from infra.optim import CriticOptimArgs, OptimArgs, Optimizer
 from infra.rewards import RewardArgs
@@ -86,13 +86,20 @@ class Args:
     run: RunArgs = RunArgs()
 
     def __post_init__(self) -> None:
-        if self.kl_target or self.ref_model:
-            require(self.kl_coeff > 0, "--kl-target and --ref-model need a --kl-coeff above 0")
+        only_with(self, "kl_coeff", "ref_model", "kl_estimator", "kl_target")
+        only_with(self, "kl_target", "kl_horizon")
+        only_with(self, "maxent_coeff", "maxent_mode")
+        only_with(self, "process_reward", "process_mode", "process_scheme")
+        only_with(self, "process_reward", "process_scale", "process_bound")
+        only_with(self, "no_stop_penalty", "penalty_mode")
+        only_with(self, "min_response_len", "short_penalty")
+        only_with(self, "overlong_buffer", "overlong_penalty")
         if self.min_response_len:
             penalised = self.short_penalty > 0 or self.no_stop_penalty is not None
             require(penalised, "--min-response-len needs --short-penalty or --no-stop-penalty")
-        if self.short_penalty:
-            require(self.min_response_len > 0, "--short-penalty needs --min-response-len")
+        if self.kl_target:  # or one step could turn the weight negative
+            slow = 5 * self.kl_horizon > self.batch_size * self.group_size
+            require(slow, "--kl-horizon counts responses, not steps; raise it above a batch's")
         fits = self.overlong_buffer <= self.sampling.max_new_tokens
         require(fits, "--overlong-buffer must be at most --max-new-tokens")
         self.critic_optim.over(self.optim, self.critic == "shared")  # refuses what does not fit
@@ -115,9 +122,9 @@ def penalize(scores: Tensor, lengths: Tensor, stopped: Tensor, args: Args) -> Te
     """Scores [B] after the penalties for not stopping, and for too few or too many tokens."""
     missing = (args.min_response_len - lengths).clamp(min=0)
     if args.no_stop_penalty is not None:
-        bad = ~stopped if args.short_penalty else ~stopped | (missing > 0)
-        kept = scores if args.penalty_mode == "add" else 0 * scores  # NaN stays NaN
-        scores = torch.where(bad, kept + args.no_stop_penalty, scores)
+        too_short = (missing > 0) & (args.short_penalty == 0)  # else it pays by the token, below
+        kept = scores if args.penalty_mode == "add" else 0.0
+        scores = torch.where(~stopped | too_short, kept + args.no_stop_penalty, scores)
     if args.overlong_buffer:  # DAPO (Yu et al. 2025), soft overlong punishment
         excess = (lengths - (args.sampling.max_new_tokens - args.overlong_buffer)).clamp(min=0)
         scores = scores - args.overlong_penalty * excess / args.overlong_buffer
@@ -126,12 +133,12 @@ def penalize(scores: Tensor, lengths: Tensor, stopped: Tensor, args: Args) -> Te
 
 def normalize(scores: Tensor, state: State) -> Tensor:
     """Standardise by all scores so far, these included (Welford's running moments)."""
-    for score in scores[~scores.isnan()].tolist():
+    for score in scores.tolist():
         state.count += 1
         deviation = score - state.mean
         state.mean += deviation / state.count
         state.squares += deviation * (score - state.mean)
-    std = (state.squares / max(state.count, 1)) ** 0.5
+    std = (state.squares / state.count) ** 0.5
     return (scores - state.mean) / (std + 1e-8)
 
 
@@ -151,8 +158,8 @@ def adapt_kl_coeff(coeff: float, kl: float, target: float, responses: int, horiz
 
 
 def at_end(x: Tensor, lengths: Tensor) -> Tensor:
-    """Put x [B] on each response's last token and zeros before it, but a NaN on all: [n]."""
-    return (0 * x).repeat_interleave(lengths).index_copy(0, lengths.cumsum(0) - 1, x)
+    """Put x [B] on each response's last token, and zeros elsewhere: [n]."""
+    return x.new_zeros(int(lengths.sum())).index_copy(0, lengths.cumsum(0) - 1, x)
 
 
 def entropy_reward(entropy: Tensor, lengths: Tensor, mode: str) -> Tensor:
@@ -175,11 +182,10 @@ def process_reward(step_ends: list[int], logits: Tensor, args: Args) -> Tensor:
 
 
 def whiten(x: Tensor, keep_mean: bool = False) -> Tensor:
-    """Variance 1 and mean 0, leaving out NaNs: the tokens of responses that have no score."""
-    known = x[~x.isnan()]
-    variance = known.var() if len(known) > 1 else 0.0
-    whitened = (x - known.mean()) / (variance + 1e-8) ** 0.5
-    return whitened + known.mean() if keep_mean else whitened
+    """Variance 1 over all tokens of the rollout, and mean 0 unless it is kept."""
+    variance = x.var() if len(x) > 1 else 0.0
+    whitened = (x - x.mean()) / (variance + 1e-8) ** 0.5
+    return whitened + x.mean() if keep_mean else whitened
 
 
 def gae(rewards: Tensor, values: Tensor, lengths: Tensor, gamma: float, lam: float) -> Tensor:
@@ -226,7 +232,6 @@ def loss_weights(lengths: Tensor, rows: Tensor, mean: str, max_len: int) -> Tens
 class Rollout:
     responses: list[Response]
     lengths: Tensor  # [B]
-    scored: Tensor  # the responses to learn from: those to which some reward applies
     logp_old: Tensor  # [n]
     values_old: Tensor  # [n]
     advantages: Tensor  # [n]
@@ -243,7 +248,7 @@ def rollout(
     stats: Stats,
 ) -> Rollout:
     """Sample a batch of responses, and turn their scores into advantages."""
-    responses, scores = sampler.sample(policy, args.group_size, stats)  # NaN: no reward applies
+    responses, scores = sampler.sample_scored(policy, args.group_size, stats)
     lengths = torch.tensor([r.length for r in responses], device=policy.device)
     stopped = torch.tensor([r.stopped for r in responses], device=policy.device)
     outputs = zip(*(r.output for r in responses), strict=True)
@@ -283,8 +288,7 @@ def rollout(
     returns = advantages + values
     if args.whiten_advantages:
         advantages = whiten(advantages)
-    scored = (~scores.isnan()).nonzero()[:, 0]
-    return Rollout(responses, lengths, scored, logp_old, values, advantages, returns)
+    return Rollout(responses, lengths, logp_old, values, advantages, returns)
 
 
 @phase("update")
@@ -299,8 +303,7 @@ def update(
     """A few epochs over one rollout, with an optimiser step per minibatch."""
     budget, clip_high = args.compute.micro_batch_tokens, args.clip_high or args.clip
     for _ in range(args.update_epochs):
-        shuffled = r.scored[torch.randperm(len(r.scored))]
-        for rows in shuffled.split(args.minibatch_size or len(r.responses)):
+        for rows in torch.randperm(len(r.responses)).split(args.minibatch_size or len(r.responses)):
             weights = loss_weights(r.lengths, rows, args.loss_mean, args.sampling.max_new_tokens)
             total = 0.0
             for batch in micro_batches(r.responses, budget, policy.device, rows.tolist()):
@@ -329,7 +332,7 @@ def main(args: Args) -> None:
     inputs = Inputs(args, run, "prompts", reserve=args.sampling.max_new_tokens)
     sampler = Sampler(args, inputs, run, args.process_reward, args.step_separator)
     critic_name = inputs.check_critic(args.critic, sampler.reward_models)
-    reference = inputs.load_reference(args.ref_model) if args.kl_coeff else None
+    reference = inputs.load_reference(args.ref_model) if args.kl_coeff and inputs.steps else None
     policy = inputs.load_policy()
 
     responses = args.batch_size * args.group_size

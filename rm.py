@@ -110,10 +110,11 @@ def main(args: Args) -> None:
     inputs = Inputs(
         args, run, "labelled", targets, add_eos=args.add_eos, step_separator=args.step_separator
     )
+    if args.head_init == "random":
+        require(not inputs.has_scalar_head(), "--head-init random would erase --model's own head")
     model = inputs.load_scalar(args.models.model)
     if args.head_init == "random":  # logits of about unit size (Stiennon et al. 2020)
         assert model.score is not None
-        require(not model.score.weight.any(), "--head-init random would erase --model's own head")
         torch.nn.init.normal_(model.score.weight, std=(model.config.hidden_size + 1) ** -0.5)
     optimizer = Optimizer(model, args.optim, inputs.steps)
 

@@ -12,6 +12,7 @@ import tyro
 
 from infra import config
 from infra.errors import UsageError
+from infra.flags import spell
 from infra.report import note
 from infra.run import Interrupted
 from infra.tasks import builtin_tasks, find_task
@@ -49,7 +50,7 @@ def launch(
         exhausted = isinstance(error, MemoryError | torch.OutOfMemoryError) or code == errno.ENOMEM
         if not exhausted and "allocate memory" not in str(error):
             raise
-        flags = [config.spell(name) for name in _MEMORY_FLAGS if name in config.flag_types(cls)]
+        flags = [spell(name) for name in _MEMORY_FLAGS if name in config.flag_types(cls)]
         cause = str(error).strip().partition("\n")[0] or "MemoryError"
         _fail(
             f"out of memory. Lower {', '.join(flags)} (the first changes no result), or take a "
@@ -85,6 +86,8 @@ def parse(
         only_evaluates = known.get("steps") in (0, "0") and known.get("eval_data")
         data = known["eval_data"] if only_evaluates else [known.get("task") or default_task]
     settings = _task_settings(known.get("task"), data, script, types)
+    if known.get("critic") not in (None, settings.get("critic", "shared")):
+        settings.pop("critic_lr", None)  # a value head's rate would wreck a whole model
 
     defaults: dict[str, Any] = {"data": tuple(data)}
     for layer in (settings, saved):
@@ -106,7 +109,7 @@ def parse(
         config.checked(_typed_values(argv, types), types)
         raise
     flags = config.checked(config.flatten(args), types)
-    used = [f"{config.spell(k)} {v!r}" for k, v in settings.items() if flags[k] == v]
+    used = [f"{spell(k)} {v!r}" for k, v in settings.items() if flags[k] == v]
     if used:
         note("Settings from the task: " + ", ".join(used))
     return args
@@ -117,7 +120,7 @@ def _peek(argv: Sequence[str]) -> dict[str, Any]:
     parser = argparse.ArgumentParser(
         add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS
     )
-    for flag in ("--config", "--task", "--steps", "--epochs"):
+    for flag in ("--config", "--task", "--steps", "--epochs", "--critic"):
         parser.add_argument(flag)
     parser.add_argument("--data", nargs="*")
     parser.add_argument("--eval-data", "--eval_data", nargs="*")
@@ -152,8 +155,8 @@ def _task_settings(
 ) -> dict[str, Any]:
     if name is not None and find_task(name) is None:
         raise UsageError(f"--task {name}: give a .py file, or one of {', '.join(builtin_tasks())}")
-    if name is None and not all(map(find_task, data)):
-        return {}  # the user's own data, even in a mixture with a task, gets the real defaults
+    if name is None and (len(set(data)) > 1 or find_task(data[0]) is None):
+        return {}  # the user's own data, and any mixture, gets the real defaults
     name = name or data[0]
     settings = getattr(find_task(name), "SETTINGS", {})
     sampling = config.flag_types(Sampling)  # a script that does not sample passes over these

@@ -15,15 +15,12 @@ from annotated_types import Ge, Gt, Le, Lt
 
 from infra.decoding import read_text
 from infra.errors import UsageError
+from infra.flags import spell
 
 _T = TypeVar("_T")
 FORMAT_VERSION = 1
 RECORD_KEYS = ("format_version", "script", "command", "versions", "started")  # beside the flags
 _NAMES = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}
-
-
-def spell(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def flatten(args: Any) -> dict[str, Any]:

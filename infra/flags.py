@@ -1,11 +1,27 @@
-"""Number types for flags. `infra.cli` refuses a value outside its type's range."""
+"""Number types for flags, whose ranges `infra.cli` enforces, and a rule between flags."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from annotated_types import Ge, Gt, Le
+
+from infra.errors import UsageError
 
 Count = Annotated[int, Ge(0)]
 Size = Annotated[int, Ge(1)]
 Positive = Annotated[float, Gt(0)]
 NonNegative = Annotated[float, Ge(0)]
 Share = Annotated[float, Ge(0), Le(1)]
+
+
+def spell(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def only_with(args: Any, switch: str, *flags: str) -> None:
+    """Refuse any of `flags` that is not at its default while `switch` is off, as none is read."""
+    value, default = getattr(args, switch), getattr(type(args), switch)
+    if value is None or (not value and default is not None):  # 0 is a value if None means off
+        for flag in flags:
+            if getattr(args, flag) != getattr(type(args), flag):
+                on = " above 0" if default else ""
+                raise UsageError(f"{spell(flag)} needs {spell(switch)}{on}")

@@ -146,6 +146,9 @@ class Inputs:
         self._check_beside_policy("--critic", critic, "any")
         return critic
 
+    def has_scalar_head(self) -> bool:
+        return not self.models.from_scratch and weights.has_scalar_head(self.models.model)
+
     def load_scalar(self, name: str) -> Transformer:
         """A critic or reward model to train. A language model gets a new head of zeros."""
         torch.manual_seed(self.seed)
@@ -169,9 +172,9 @@ class Inputs:
 
 
 def _task_for_files(task: str | None, rewards: Sequence[str]) -> ModuleType | None:
-    """The task that prepares plain files: --task, or else one that --reward names."""
+    """The task that prepares plain files: --task, or else one with a `prepare` in --reward."""
     names = [task] if task else [r.rpartition(":")[0] or r for r in rewards if "://" not in r]
-    return next(filter(None, map(find_task, names)), None)
+    return next((t for t in map(find_task, names) if task or hasattr(t, "prepare")), None)
 
 
 def _progress(items: range, label: str) -> Iterable[int]:

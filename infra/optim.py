@@ -32,9 +32,11 @@ class OptimArgs:
     adam_eps: Positive = 1e-8  # Added to Adam's denominator.
 
     def __post_init__(self) -> None:
-        require(self.min_lr <= self.lr or self.lr < 0, "--min-lr must be at most --lr")
+        require(self.min_lr <= self.lr, "--min-lr must be at most --lr")
         whole = self.warmup < 1 or self.warmup % 1 == 0
         require(whole, "--warmup is a share of the run below 1, or a whole number of steps")
+        late = self.decay_steps is None or self.decay_steps > self.warmup
+        require(late, "--decay-steps counts from the start, so it must be above --warmup")
         if self.schedule == "constant":
             require(self.min_lr <= 0, "--min-lr needs --schedule linear or cosine")
             require(self.decay_steps is None, "--decay-steps needs --schedule linear or cosine")
@@ -80,6 +82,10 @@ def learning_rate(done: int, total: int, args: OptimArgs) -> float:
 class Optimizer:
     def __init__(self, policy: nn.Module, args: OptimArgs, total_steps: int) -> None:
         self.args, self.total_steps = args, total_steps
+        if args.warmup >= total_steps > 0:
+            notify(
+                f"--warmup outlasts the run's {total_steps} optimiser steps: --lr is not reached."
+            )
         self.steps = 0  # begun; `infra.run` reads it to know whether the weights have moved
         self._skips = 0  # in a row
         self._parameters: dict[str, nn.Parameter] = {}

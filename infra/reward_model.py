@@ -119,9 +119,6 @@ class StepScorer:
                 "steps cannot be matched with the sampled tokens; train one from the policy's base"
             )
 
-    def load(self) -> Transformer:
-        return self._model.network
-
     def __call__(self, samples: Sequence[Sample]) -> list[tuple[list[int], Tensor]]:
         """Per response: the tokens up to each step's end, and the logits [steps] there."""
         if not samples:

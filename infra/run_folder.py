@@ -17,6 +17,7 @@ from filelock import FileLock, Timeout
 from infra import atomic, config
 from infra.checkpoint import step_folders
 from infra.errors import UsageError
+from infra.flags import spell
 from infra.remote import Remote
 
 LOGS = ("metrics.jsonl", "samples.jsonl")
@@ -122,13 +123,13 @@ class RunFolder:
     def _check_same(self, record: dict[str, Any]) -> None:
         free = _MAY_CHANGE - ({"eval_every"} if self.flags["patience"] else set())
         changed = [
-            f"{config.spell(name)} was {record[name]!r} and is now {value!r}"
+            f"{spell(name)} was {record[name]!r} and is now {value!r}"
             for name, value in self.flags.items()
             if name in record and name not in free and record[name] != value
         ]
         gone = record.keys() - self.flags.keys() - set(config.RECORD_KEYS)
         if gone:
-            changed = [f"{record['script']}.py wrote it, with {config.spell(min(gone))}"]
+            changed = [f"{record['script']}.py wrote it, with {spell(min(gone))}"]
         if changed:
             raise UsageError(
                 f"--resume would change the experiment in {self.path}: {'; '.join(changed)}. "

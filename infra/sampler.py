@@ -1,6 +1,6 @@
 """Prompts in, scored responses out: generation, rewards, and the record of both."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from data import Example
+from infra.dataset import DataArgs
 from infra.errors import UsageError, notify, require
 from infra.flags import Count, NonNegative, Size
 from infra.inputs import Inputs
@@ -21,6 +22,8 @@ from model import Response, Sampling, Transformer, generate
 
 # Beside a process reward, the outcome of a response that no reward judges (Sun et al. 2024).
 _UNKNOWN_OUTCOME = 0.25
+_UNSCORED_BATCHES = 20
+_FREE_PADDING = 2**15  # cache positions that are not worth decoding in two batches for
 
 
 @dataclass(frozen=True)
@@ -56,13 +59,14 @@ class Sampler:
         self._steps = None
         if process_reward:
             self._steps = StepScorer(process_reward, tokenizer, args.compute, step_separator)
-        named = [args.data.task] if args.data.task else args.data.data
-        default = [name for name in named if hasattr(find_task(name), "reward")]
+        default = [] if args.rewards.reward else _task_reward(args.data)
         self._rewards = None
         if args.rewards.reward or default or not process_reward:
             self._rewards = Rewards(args.rewards, tokenizer, args.compute, default)
             for dataset in filter(len, (inputs.train, inputs.held_out)):
                 self._rewards.check(dataset[0])
+        elif run.args.patience:
+            raise UsageError("--patience goes by the held-out outcome reward; give a --reward")
         self.reward_models: list[str] = self._rewards.models if self._rewards else []
 
     def sample(
@@ -74,8 +78,21 @@ class Sampler:
         del stats.samples[self.args.log_samples :]
         stats.add(kl=torch.empty(0))  # logged as null unless the script has a reference model
         if scores.isnan().all():
-            notify(f"No reward applies to any response of step {self.run.step + 1}.")
+            notify(f"No reward applies to any response of a batch in step {self.run.step + 1}.")
         return responses, scores
+
+    def sample_scored(
+        self, policy: Transformer, group_size: int, stats: Stats
+    ) -> tuple[list[Response], Tensor]:
+        """The same without the responses that have no score. If none has, it takes a new batch."""
+        for _ in range(_UNSCORED_BATCHES):
+            responses, scores = self.sample(policy, group_size, stats)
+            if scored := (~scores.isnan()).nonzero()[:, 0].tolist():
+                return [responses[i] for i in scored], scores[scored]
+        raise UsageError(
+            f"the rewards returned None for all responses of {_UNSCORED_BATCHES} batches in a row; "
+            "give a --reward that applies to these rows"
+        )
 
     def evaluate(self, policy: Transformer, group_size: int, stats: Stats) -> Tensor:
         """Respond to every held-out prompt. Returns the scores [rows, G]."""
@@ -107,8 +124,7 @@ class Sampler:
         tokenizer, responses = self.inputs.tokenizer, []
         size = max(1, self.args.rollout_batch_size // group_size)
         with phase("generate"), thin_linears(policy):
-            for start in range(0, len(examples), size):
-                prompts = [example.prompt for example in examples[start : start + size]]
+            for prompts in _chunks([example.prompt for example in examples], size):
                 responses += generate(
                     policy, prompts, sampling, group_size, lambda i: tokenizer.decode(i, False)
                 )
@@ -148,3 +164,28 @@ class Sampler:
         stats.add(reward=total[~total.isnan()], unscored=unscored)
         stats.add(**{f"reward/{name}": part[~part.isnan()] for name, part in parts.items()})
         return total
+
+
+def _chunks(prompts: list[list[int]], size: int) -> Iterator[list[list[int]]]:
+    """At most `size` prompts each. The cache pads them to the longest, so an outlier cuts early."""
+    chunk: list[list[int]] = []
+    for prompt in prompts:
+        lengths = [*map(len, chunk), len(prompt)]
+        padding = max(lengths) * len(lengths) - sum(lengths)
+        if len(chunk) == size or padding > max(sum(lengths), _FREE_PADDING):
+            yield chunk
+            chunk = []
+        chunk.append(prompt)
+    yield chunk
+
+
+def _task_reward(data: DataArgs) -> list[str]:
+    """The task whose own reward is meant, if there is one."""
+    named = [data.task] if data.task else dict.fromkeys([*data.data, *data.eval_data])
+    tasks = [name for name in named if hasattr(find_task(name), "reward")]
+    if len(tasks) > 1:
+        raise UsageError(
+            f"{' and '.join(tasks)} each have a reward that would misjudge the other's rows; give "
+            "a --reward for all rows, or several that return None where they do not apply"
+        )
+    return tasks

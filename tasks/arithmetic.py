@@ -29,5 +29,8 @@ def rows(split: str) -> list[dict]:
 def reward(completions: list, answer: list[str], **columns: list) -> list[float]:
     """1 if the last number in the response is the answer."""
     texts = [c if isinstance(c, str) else c[-1]["content"] for c in completions]
-    numbers = [re.findall(r"-?\d+(?:\.\d+)?", text) for text in texts]
-    return [float(found[-1:] == [str(a)]) for found, a in zip(numbers, answer, strict=True)]
+    numbers = [re.findall(r"(?:(?<!\d)-)?\d+(?:\.\d+)?", text) for text in texts]
+    return [
+        float(bool(found) and float(found[-1]) == float(right))
+        for found, right in zip(numbers, answer, strict=True)
+    ]

@@ -36,6 +36,7 @@ def rows(split: str) -> list[dict[str, Any]]:
         if target is not None and target.denominator == 1 and 1 <= target <= 100:
             nums.sort()  # their order must not give the solution away
             row = {"nums": nums, "target": int(target), "solution": solution}
+            row["completion"] = f"<answer>{solution}</answer>"  # for sft.py
             problems[(*nums, int(target))] = row
     made = [prepare(row) for row in problems.values()]
     return {"eval": made[:_EVAL_ROWS], "train": made[_EVAL_ROWS:]}[split]

@@ -18,6 +18,7 @@ SETTINGS = {
     "stop": ["SAT"],  # UNSAT ends with it too
     "sft": {"steps": 1000, "batch_size": 16, "lr": 2e-3, "schedule": "cosine", "warmup": 50},
     "rm": {"steps": 300, "batch_size": 16, "lr": 5e-4, "step_separator": " 0", "add_eos": False},
+    "grpo": {"pass_score": 0},
     "ppo": {"steps": 60, "minibatch_size": 16, "update_epochs": 1, "lr": 2e-4, "gae_lambda": 1}
     | {"kl_coeff": 0.01, "step_separator": " 0"},
 }
@@ -103,9 +104,11 @@ def _labelled_steps(formula: str, trace: str) -> dict:
     if rng.random() < 0.5:
         return {"completions": steps, "labels": [True] * len(steps)}
     at = rng.randrange(len(steps))
-    literals = [f" {x} 0" for x in sorted(set(formula.split()) - {"0"})]
-    wrong = rng.choice([[" SAT", " UNSAT"], literals])
-    steps[at:] = [rng.choice([step for step in wrong if step != steps[at]])]
+    right, literals = steps[at], sorted(set(formula.split()) - {"0"})
+    while steps[at] == right:
+        brackets = rng.choice(["", " (", " ) (", " )", re.sub(r" [^()]+$", "", right)])
+        ending = rng.choice(VERDICTS) if rng.random() < 0.3 else f"{rng.choice(literals)} 0"
+        steps[at:] = [f"{brackets} {ending}"]
     return {"completions": steps, "labels": [True] * at + [False]}
 
 

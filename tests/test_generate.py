@@ -92,6 +92,15 @@ def test_a_response_does_not_depend_on_when_the_others_finish(tmp_path):
         assert cut.response == whole.response[: cut.length]
 
 
+def test_in_bfloat16_the_sampler_rounds_its_logits_no_more_than_training_does(tmp_path):
+    model = load_lm(str(make_model(tmp_path)), Compute(device="cpu", dtype="bfloat16"), True)
+    model.lm_head.weight.data *= 8  # logits of about 20
+    responses = generate(model, PROMPTS[:1], Sampling(1, temperature=4.0))  # no decoding yet
+    trained = infer(model, responses, 999, 4.0)
+    torch.testing.assert_close(responses[0].output.logp, trained.logp, atol=1e-5, rtol=0)
+    torch.testing.assert_close(responses[0].output.entropy, trained.entropy, atol=1e-5, rtol=0)
+
+
 def test_bfloat16_generation_stays_close_to_training(tmp_path):
     model = load_lm(str(make_model(tmp_path)), Compute(device="cpu", dtype="bfloat16"), True)
     responses = generate(model, PROMPTS, Sampling(36, stop_ids=(1, 2, 3, 4, 5)), 2)

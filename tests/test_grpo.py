@@ -108,6 +108,11 @@ def test_equal_scores_have_exactly_no_advantage(method):
     assert not grpo.group_advantages(tensor([[0.35] * 7, [0.7] * 7]), method).any()
 
 
+def test_pass_rates_leave_out_what_has_no_score():
+    rates = grpo.pass_rates(tensor([[1.0, NAN], [0, 0], [NAN, NAN]]), 1.0)
+    assert rates["pass@1"].tolist() == [1, 0, 0] and rates["pass@2"].tolist() == [1, 0]
+
+
 def test_a_penalty_gives_no_score_to_a_response_that_has_none():
     args = grpo.Args(no_stop_penalty=-3)
     scores = grpo.penalize(tensor([2.0, NAN]), tensor([5, 5]), tensor([False, False]), args)
@@ -314,6 +319,11 @@ def test_every_pass_takes_each_prompt_once_and_none_is_made_for_old_logprobs(tra
     tokens, prompts = fed(trace.samples()), len("".join(PROMPTS[:3]))
     expected = {"prefill": prompts, "decode": tokens - prompts, "frozen": tokens}
     assert trace.tokens == expected | {"update": 2 * tokens}
+
+
+def test_in_bfloat16_gspo_takes_its_old_logprobs_from_a_training_pass(train):
+    options = "--dtype bfloat16 --ratio sequence --clip 3e-4 --update-epochs 2 --lr 0"
+    assert train(options).steps[0]["approx_kl"] == 0
 
 
 @pytest.mark.parametrize("options", ["--kl-coeff 0", "--steps 0"])

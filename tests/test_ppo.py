@@ -376,13 +376,10 @@ def test_the_schedule_spans_every_minibatch_of_the_run(train):
     assert [line["lr"] for line in steps(out)] == approx([0.0065, 0.0025])
 
 
-def test_a_step_with_no_scored_response_has_no_gradient(files, train, capsys):
-    out = train(reward="{rules}:none", no_stop_penalty=-1, whiten_rewards=True, max_new_tokens=2)
-    for line in steps(out):
-        assert [line[k] for k in ("reward", "unscored", "loss", "grad_norm")] == [None, 1, 0, 0]
-    start = load_file(files.policy / "model.safetensors")
-    torch.testing.assert_close(final(out), start, atol=0, rtol=0)
-    assert "No reward applies to any response of step 1" in capsys.readouterr().err
+def test_a_reward_that_never_applies_ends_the_run(train, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        train(reward="{rules}:none", no_stop_penalty=-1, max_new_tokens=2)
+    assert "returned None for all responses of 20 batches in a row" in capsys.readouterr().err
 
 
 def test_beside_a_process_reward_an_unknown_outcome_is_a_quarter(train):

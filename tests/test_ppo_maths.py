@@ -12,12 +12,10 @@ from infra.compute import Compute
 from infra.weights import load_lm
 from model import Sampling, generate, infer
 
-NAN = math.nan
-
 
 def close(got, wanted):
     wanted = tensor(wanted, dtype=torch.float32)
-    torch.testing.assert_close(got, wanted, atol=1e-5, rtol=0, equal_nan=True)
+    torch.testing.assert_close(got, wanted, atol=1e-5, rtol=0)
 
 
 def penalized(scores, lengths, stopped, **flags):
@@ -59,17 +57,10 @@ def test_the_overlong_penalty_ramps_up_over_the_buffer():
     close(penalized([1], [90], [True], overlong_buffer=20, overlong_penalty=3), [-0.5])
 
 
-@pytest.mark.parametrize("mode", ["replace", "add"])
-def test_no_penalty_gives_an_unscored_response_a_score(mode):
-    flags = {"no_stop_penalty": -3, "penalty_mode": mode, "min_response_len": 5}
-    close(penalized([NAN, NAN], [100, 2], [False, True], **flags), [NAN, NAN])
-
-
-def test_scores_are_normalised_by_all_so_far_without_the_unscored():
+def test_scores_are_normalised_by_all_so_far():
     state = ppo.State(0.0)
-    close(ppo.normalize(tensor([NAN]), state), [NAN])
     close(ppo.normalize(tensor([1.0, 3.0]), state), [-1, 1])
-    close(ppo.normalize(tensor([5.0, NAN, 7.0]), state), [0.44721, NAN, 1.34164])
+    close(ppo.normalize(tensor([5.0, 7.0]), state), [0.44721, 1.34164])
 
 
 def test_equal_scores_normalise_to_zero():
@@ -143,19 +134,18 @@ def test_gae_discounts_both_the_next_value_and_the_next_advantage():
 
 def test_a_score_reaches_all_of_its_response_and_none_of_its_neighbours():
     lengths = tensor([2, 1, 2])
-    rewards = ppo.at_end(tensor([1.0, NAN, 0.0]), lengths)
-    close(ppo.gae(rewards, torch.zeros(5), lengths, 1, 1), [1, 1, NAN, 0, 0])
+    rewards = ppo.at_end(tensor([1.0, 7.0, 0.0]), lengths)
+    close(ppo.gae(rewards, torch.zeros(5), lengths, 1, 1), [1, 1, 7, 0, 0])
 
 
 def test_whitening_centres_advantages_and_keeps_the_mean_of_rewards():
     close(ppo.whiten(tensor([2.0, 4.0, 6.0])), [-1, 0, 1])
-    close(ppo.whiten(tensor([2.0, NAN, 4.0, 6.0]), keep_mean=True), [3, NAN, 4, 5])
+    close(ppo.whiten(tensor([2.0, 4.0, 6.0]), keep_mean=True), [3, 4, 5])
 
 
-def test_whitening_takes_one_token_or_none():
+def test_whitening_takes_one_token():
     close(ppo.whiten(tensor([3.0])), [0])
     close(ppo.whiten(tensor([3.0]), keep_mean=True), [3])
-    close(ppo.whiten(tensor([NAN])), [NAN])
 
 
 # Losses

@@ -42,6 +42,8 @@ class Args:
     only: Literal["ours", "trl"] | None = None  # Run one side.
     head_skip: bool = True  # On a CPU, also time TRL with its head off the prompts, as on a GPU.
     peer_micro_batch: Size | None = None  # TRL's rows per pass; by default the workload's own.
+    peer_keep_memory: bool = True  # On a CPU, give TRL our allocator settings too.
+    peer_options: str = "{}"  # More fields of TRL's config to try, as JSON.
     reuse: tuple[Path, ...] = ()  # Earlier JSON files, for the figures that are not measured now.
     out: Path | None = None  # The JSON file; by default a new one under runs/bench/.
 
@@ -91,7 +93,8 @@ def measure(
             ]
     else:
         lengths = known["ours"][0].lengths[: job.steps] if job.stop_ids else lengths
-        result = run_peer(job, lengths, args.peer_micro_batch, head_skip=side == "trl-skip")
+        skip, options = side == "trl-skip", json.loads(args.peer_options)
+        result = run_peer(job, lengths, args.peer_micro_batch, skip, args.peer_keep_memory, options)
     check_lengths(result.lengths, lengths, SIDES[side])
     return result
 
@@ -103,7 +106,8 @@ def main(args: Args, flags: list[str]) -> None:
     results, model = earlier_results(args.reuse, setting), local_model(args.model)
     out = args.out or Path(time.strftime("runs/bench/compare-%Y%m%d-%H%M%S.json"))
     out.parent.mkdir(parents=True, exist_ok=True)
-    rate = matmul_rate(Compute().torch_device, Compute().torch_dtype)
+    # The best of many measurements, since one in a busy moment would inflate every share.
+    rate = max((json.loads(path.read_text())["matmul_rate"] for path in args.reuse), default=0.0)
 
     def save() -> None:
         record = setting | {"date": date, "flags": sys.argv[1:], "matmul_rate": rate}
@@ -116,6 +120,7 @@ def main(args: Args, flags: list[str]) -> None:
             known = results.setdefault(work, {})
             # The sides take turns, so that a drift in the machine's speed falls on both.
             for side in sides_to_run(job, args, known) * args.repeats:
+                rate = max(rate, matmul_rate(Compute().torch_device, Compute().torch_dtype))
                 result = measure(job, side, args, flags, known)
                 known[side] = [run for run in known.get(side, []) if not run.reused] + [result]
                 save()

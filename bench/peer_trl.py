@@ -1,6 +1,6 @@
 """TRL's side of the benchmark, run in TRL's own environment: spec.json in, result.json out.
 
-Its trainers run as they are, at their fastest settings, with stopwatches around their phases.
+Its trainers run as they are, without checkpointing or dropout, and each phase is timed.
 """
 
 import functools
@@ -32,7 +32,7 @@ def now() -> float:
 
 
 class Stopwatch(transformers.TrainerCallback):
-    """Like ours, a step leaves out the logging that follows it."""
+    """Like ours, a step leaves out its logging, except in PPO, which logs before it ends."""
 
     def __init__(self) -> None:
         self.starts: list[float] = []
@@ -92,7 +92,7 @@ def common_settings(spec: Spec) -> dict[str, Any]:
         "logging_strategy": "no",
         "report_to": "none",
         "disable_tqdm": True,
-    }
+    } | spec["options"]
 
 
 def load(spec: Spec, trained: bool, scalar: bool = False) -> Any:

@@ -16,6 +16,7 @@ from typing import Any
 from bench.workloads import Job, Lengths
 from infra.compute import Compute
 from infra.encode import encode_responses
+from infra.token_cache import cache_folder
 from infra.tokenizer import load_tokenizer
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -125,8 +126,7 @@ def _pair_lengths(job: Job, steps: list[dict[str, Any]]) -> list[Lengths]:
 def peer_python(script: str) -> Path:
     """The interpreter of the peer's own environment, which is made on first use."""
     trl, torch = _PEERS[script], version("torch").partition("+")[0]
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-    folder = cache / "plainrlhf" / "peers" / f"trl-{trl.removesuffix('.*')}"
+    folder = cache_folder() / "peers" / f"trl-{trl.removesuffix('.*')}"
     python, ready = folder / "bin" / "python", folder / f"ready-torch-{torch}"
     if not ready.exists():
         print(f"Installing TRL {trl} in {folder}", file=sys.stderr)
@@ -137,7 +137,14 @@ def peer_python(script: str) -> Path:
     return python
 
 
-def run_peer(job: Job, lengths: list[Lengths], micro_batch: int | None, head_skip: bool) -> Result:
+def run_peer(
+    job: Job,
+    lengths: list[Lengths],
+    micro_batch: int | None,
+    head_skip: bool,
+    keep_memory: bool,
+    options: dict[str, Any],
+) -> Result:
     """TRL on the same job. Its GRPO ends each response at the length in `lengths`."""
     work, compute, python = job.work, Compute(), peer_python(job.work.script)
     rows = len(work.lengths) * (work.group_size if work.script == "grpo" else 1)
@@ -162,12 +169,17 @@ def run_peer(job: Job, lengths: list[Lengths], micro_batch: int | None, head_ski
             "lr": _LR,
             "bf16": compute.torch_dtype.itemsize == 2,
             "head_skip": head_skip,
+            "options": options,
         }
         Path(folder, "spec.json").write_text(json.dumps(spec))
         env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        if keep_memory and on_cpu:  # what `infra/allocator.py` does for us
+            env |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**60)}
         argv, launched = [str(python), "-P", str(ROOT / "bench" / "peer_trl.py")], time.time()
         done = subprocess.run(argv, cwd=folder, env=env, capture_output=True, text=True)
         if done.returncode:
             sys.exit(f"TRL failed with status {done.returncode}:\n{done.stderr[-4000:]}")
         measured = json.loads(Path(folder, "result.json").read_text())
+    measured["settings"] += "; freed memory kept" * (keep_memory and on_cpu)
+    measured["settings"] += f"; {options}" * bool(options)
     return Result(startup=measured.pop("first_step_at") - launched, **measured)

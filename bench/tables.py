@@ -84,8 +84,10 @@ def comparison(results: Results, config: Config, rate: float) -> str:
                 ratios = [f"{x:.2f}x" for x in (seconds / ours[0], ours[1] / memory)]
                 ratios.append(f"{ours[2] / startup:.2f}x")
             spread = f"{min(all_seconds):.2f}-{max(all_seconds):.2f} ({len(all_seconds)})"
+            # Both, since work that is put off until it is needed falls into the first step.
+            first_step = f"{startup:.1f} / {median(r.startup + r.seconds[0] for r in runs):.1f}"
             totals.append(
-                [work, name, f"{seconds:.2f}", spread, f"{memory:.2f}", f"{startup:.1f}", *ratios]
+                [work, name, f"{seconds:.2f}", spread, f"{memory:.2f}", first_step, *ratios]
             )
             details.append([work, name, *_details(runs, WORKLOADS[work].script, config, rate)])
             notes.append(f"- {work}, {SIDES[side]}: {runs[0].settings}\n")
@@ -93,7 +95,7 @@ def comparison(results: Results, config: Config, rate: float) -> str:
         drawn = {json.dumps(run.lengths) for runs in sides.values() for run in runs}
         if WORKLOADS[work].stop_one_in and len(drawn) > 1:
             notes.append(f"- **{work}: the runs have different lengths, so ratios are rough.**\n")
-    first = ["Work", "Side", "s/step", "Range (steps)", "Peak GiB", "To first step, s"]
+    first = ["Work", "Side", "s/step", "Range (steps)", "Peak GiB", "First step starts / ends, s"]
     first += ["Our speed", "Our memory", "Our start-up"]
     second = ["Work", "Side", *PHASES, "other", "Response tokens"]
     second += ["Matmul share: step", "Matmul share: update"]

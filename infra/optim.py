@@ -83,9 +83,7 @@ class Optimizer:
     def __init__(self, policy: nn.Module, args: OptimArgs, total_steps: int) -> None:
         self.args, self.total_steps = args, total_steps
         if args.warmup >= total_steps > 0:
-            notify(
-                f"--warmup outlasts the run's {total_steps} optimiser steps: --lr is not reached."
-            )
+            notify(f"--warmup outlasts all {total_steps} optimiser steps: --lr is never reached.")
         self.steps = 0  # begun; `infra.run` reads it to know whether the weights have moved
         self._skips = 0  # in a row
         self._parameters: dict[str, nn.Parameter] = {}

@@ -5,7 +5,7 @@ import re
 
 SETTINGS = {
     "max_new_tokens": 12,
-    "grpo": {"steps": 50, "batch_size": 8, "lr": 1e-5, "kl_coeff": 0.01, "eval_group_size": 4},
+    "grpo": {"steps": 30, "batch_size": 8, "lr": 1e-5, "kl_coeff": 0.01, "eval_group_size": 4},
     "ppo": {"steps": 60, "batch_size": 32, "lr": 1e-5, "kl_coeff": 0.01, "critic_lr": 1e-4},
 }
 

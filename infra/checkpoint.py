@@ -2,14 +2,11 @@
 
 import json
 import pickle
-import random
 import shutil
 import warnings
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from infra import atomic
@@ -17,16 +14,6 @@ from infra.errors import UsageError
 
 FORMAT_VERSION = 1
 STATE_FILE = "state.json"
-
-
-def step_name(step: int) -> str:
-    return f"step-{step:06d}"
-
-
-def step_folders(parent: Path) -> list[Path]:
-    """The `step-N` folders in `parent`, oldest first."""
-    found = [path for path in parent.glob("step-*") if path.name[5:].isdigit()]
-    return sorted(found, key=lambda path: int(path.name[5:]))
 
 
 def save(folder: Path, tensors: dict[str, Tensor], state: dict[str, Any]) -> None:
@@ -118,34 +105,3 @@ def _damaged(folder: Path, error: BaseException) -> UsageError:
         f"{folder} cannot be loaded ({_cause(error)}); "
         "move it away to resume from the checkpoint before it"
     )
-
-
-def seed_everything(seed: int) -> None:
-    """Python's and numpy's generators too, since reward functions may use them."""
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
-
-
-def rng_state() -> dict[str, Any]:
-    kind, keys, *rest = np.random.get_state()
-    state = {
-        "python": random.getstate(),
-        "numpy": [kind, np.asarray(keys).tolist(), *rest],
-        "torch": torch.get_rng_state().numpy().tobytes().hex(),
-    }
-    if torch.cuda.is_initialized():
-        state["cuda"] = torch.cuda.get_rng_state().numpy().tobytes().hex()
-    return state
-
-
-def set_rng_state(state: dict[str, Any]) -> None:
-    def tensor(text: str) -> Tensor:
-        return torch.frombuffer(bytearray.fromhex(text), dtype=torch.uint8)
-
-    version, keys, gauss = state["python"]
-    random.setstate((version, tuple(keys), gauss))
-    np.random.set_state(tuple(state["numpy"]))
-    torch.set_rng_state(tensor(state["torch"]))
-    if "cuda" in state and torch.cuda.is_initialized():
-        torch.cuda.set_rng_state(tensor(state["cuda"]))

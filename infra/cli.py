@@ -11,21 +11,15 @@ import torch
 import tyro
 
 from infra import config
-from infra.errors import UsageError
+from infra.errors import UsageError, notify
 from infra.flags import spell
-from infra.report import note
-from infra.run import Interrupted
+from infra.signals import Interrupted
 from infra.tasks import builtin_tasks, find_task
+from infra.urls import is_redacted
 from model import Sampling
 
 _T = TypeVar("_T")
 _SCRIPTS = ("ppo", "grpo", "dpo", "sft", "rm")
-_MEMORY_FLAGS = (
-    "micro_batch_tokens",
-    "rollout_batch_size",
-    "max_len",
-    "max_new_tokens",
-)
 
 
 def launch(
@@ -41,7 +35,7 @@ def launch(
     except UsageError as error:
         _fail(str(error))
     except KeyboardInterrupt as error:
-        note("Interrupted.")
+        notify("Interrupted.")
         sys.exit(128 + (error.signal if isinstance(error, Interrupted) else 2))
     except Exception as error:
         code = _errno(error)
@@ -50,12 +44,20 @@ def launch(
         exhausted = isinstance(error, MemoryError | torch.OutOfMemoryError) or code == errno.ENOMEM
         if not exhausted and "allocate memory" not in str(error):
             raise
-        flags = [spell(name) for name in _MEMORY_FLAGS if name in config.flag_types(cls)]
         cause = str(error).strip().partition("\n")[0] or "MemoryError"
-        _fail(
-            f"out of memory. Lower {', '.join(flags)} (the first changes no result), or take a "
-            f"smaller --model. The cause: {cause}"
-        )
+        _fail(f"out of memory. {_memory_advice(config.flag_types(cls))} The cause: {cause}")
+
+
+def _memory_advice(types: dict[str, Any]) -> str:
+    def listed(*names: str) -> str:
+        return " or ".join(spell(name) for name in names if name in types)
+
+    precompute = ", or add --precompute-ref" if "precompute_ref" in types else ""
+    return (
+        f"Lower {listed('micro_batch_tokens', 'rollout_batch_size')}{precompute}: that changes no "
+        "result, and works with --resume. A new run can also lower "
+        f"{listed('max_len', 'max_new_tokens')}, or take a smaller --model."
+    )
 
 
 def _errno(error: Exception) -> int | None:
@@ -65,7 +67,7 @@ def _errno(error: Exception) -> int | None:
 
 
 def _fail(message: str) -> None:
-    note(f"error: {message}")
+    notify(f"error: {message}")
     sys.exit(2)
 
 
@@ -79,6 +81,12 @@ def parse(
     """Each layer wins over the one before: defaults, the task's settings, --config, flags."""
     types, given = config.flag_types(cls), _peek(argv)
     saved = _saved_flags(given["config"], types, "resume" in given) if "config" in given else {}
+    typed = {word.partition("=")[0].replace("_", "-") for word in argv}
+    if hidden := [spell(k) for k, v in saved.items() if is_redacted(v) and spell(k) not in typed]:
+        raise UsageError(
+            f"{given['config']} does not record passwords and queries in URLs; "
+            f"give {' and '.join(hidden)} again on the command line"
+        )
 
     known = saved | given
     data = known.get("data")
@@ -111,7 +119,7 @@ def parse(
     flags = config.checked(config.flatten(args), types)
     used = [f"{spell(k)} {v!r}" for k, v in settings.items() if flags[k] == v]
     if used:
-        note("Settings from the task: " + ", ".join(used))
+        notify("Settings from the task: " + ", ".join(used))
     return args
 
 

@@ -1,6 +1,7 @@
 """The one error that users are meant to see, and the one way to warn them."""
 
 import sys
+from contextlib import suppress
 
 from tqdm import tqdm
 
@@ -11,7 +12,8 @@ class UsageError(Exception):
 
 def notify(message: str) -> None:
     """Print a note on stderr without tearing a progress bar."""
-    tqdm.write(message, file=sys.stderr)
+    with suppress(OSError):  # Ctrl-C also ends a `tee` of the output, and the run must still save
+        tqdm.write(message, file=sys.stderr)
 
 
 def require(condition: bool, message: str) -> None:

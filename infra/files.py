@@ -1,19 +1,19 @@
 """One data file, on disk or behind a URL: how to open it, and how to tell when it changes."""
 
 import hashlib
-import shutil
+import os
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, Protocol
 
-from tqdm import tqdm
-
 from infra.errors import UsageError
+from infra.progress import blocks
+from infra.urls import remote_errors
 
-_FORMATS = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt", ".text"}
+_TEXT = {".txt", ".text"}
+_FORMATS = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", *_TEXT}
 _COMPRESSIONS = {".gz", ".bz2", ".xz", ".zst", ".zstd", ".zip"}
 _NOT_DATA = {"readme", "license", "licence", "copying", "notice", "citation", "changelog"}
 _PROSE = {"", ".txt", ".md", ".rst", ".cff"}
@@ -65,11 +65,8 @@ class RemoteFile:
         with (
             remote_errors(self.name),
             self.filesystem.open(self.path, "rb", **streaming) as source,
-            tqdm.wrapattr(
-                source, "read", self.info.get("size"), desc=self.name, delay=2, leave=False
-            ) as watched,
         ):
-            shutil.copyfileobj(watched, copy, 1 << 20)
+            copy.writelines(blocks(source, f"Downloading {self.name}", self.info.get("size")))
         copy.seek(0)
         return copy
 
@@ -83,32 +80,24 @@ class RemoteFile:
         ).hexdigest()
 
 
-@contextmanager
-def remote_errors(name: str) -> Iterator[None]:
-    """Every driver has exceptions of its own, with no common base."""
-    try:
-        yield
-    except UsageError:
-        raise
-    except ImportError as error:
-        raise UsageError(
-            f"{name} needs a driver ({error}); run pip install -e '.[remote]'"
-        ) from error
-    except Exception as error:
-        cause = error.__cause__ or error
-        detail = getattr(cause, "message", None) or cause  # aiohttp's text repeats signed URLs
-        raise UsageError(
-            f"{name} cannot be read ({type(cause).__name__}: {detail}); "
-            "check the URL, your credentials and the network"
-        ) from error
-
-
 def format_suffix(name: str) -> str:
     """The extension under any compression: ".jsonl" for "a.JSONL.gz"."""
     path = PurePosixPath(name.lower())
     while path.suffix in _COMPRESSIONS:
         path = path.with_suffix("")
     return path.suffix
+
+
+def stem(name: str) -> str:
+    """The path without its format and compression: "d/a" for "d/a.JSONL.gz"."""
+    root, suffix = os.path.splitext(name)
+    if suffix.lower() in _COMPRESSIONS:
+        return stem(root)
+    return root if suffix.lower() in _FORMATS else name
+
+
+def is_text(name: str) -> bool:
+    return format_suffix(name) in _TEXT
 
 
 def is_data(name: str) -> bool:
@@ -131,6 +120,6 @@ def _content_digest(file: DataFile) -> str:
     # The extension counts, since the same bytes can be a table as .csv and lines as .txt.
     digest = hashlib.sha256(format_suffix(file.name).encode() + b"\0")
     with file.open() as stream:
-        while block := stream.read(1 << 20):
+        for block in blocks(stream, f"Hashing {file.name}", os.fstat(stream.fileno()).st_size):
             digest.update(block)
     return digest.hexdigest()

@@ -7,6 +7,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from huggingface_hub.utils import validate_repo_id
 
 from infra.errors import UsageError, notify
 from infra.token_cache import cache_folder
+from infra.urls import download, redact, remote_errors
 
 _Fetch = Callable[[str], Path | None]  # a file's name -> its local copy, if there is such a file
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
@@ -150,18 +152,13 @@ def _hub_error(repo: str, error: Exception) -> UsageError:
 
 def _from_url(url: str) -> _Fetch:
     """Every look-up asks the store for the file's version, so a cached copy is never stale."""
-    try:
+    with remote_errors(url):
         store, root = fsspec.core.url_to_fs(url)
-    except (ImportError, ValueError) as error:
-        raise UsageError(
-            f"{url} cannot be opened ({_brief(error)}); check the protocol, "
-            "and for s3, gs or https run `pip install -e '.[remote]'`"
-        ) from error
     cache = cache_folder() / "models"
 
     def fetch(filename: str) -> Path | None:
         remote = f"{root.rstrip('/')}/{filename}"
-        try:
+        with remote_errors(f"{redact(url)}/{filename}"), suppress(FileNotFoundError):
             store.invalidate_cache()
             info = store.info(remote)
             version = [info[key] for key in _VERSION_KEYS if key in info] or uuid.uuid4()
@@ -173,16 +170,11 @@ def _from_url(url: str) -> _Fetch:
                     if old not in copy.parents:
                         shutil.rmtree(old, ignore_errors=True)
             return copy
-        except FileNotFoundError:
-            return None
-        except Exception as error:  # each store has error classes of its own
-            raise UsageError(
-                f"{url}/{filename} cannot be fetched ({_brief(error)}); "
-                "check the URL, the network and the credentials"
-            ) from error
+        return None
 
-    if fetch("config.json") is None and not store.exists(root):
-        raise UsageError(f"{url}: no such folder exists; check the URL")
+    with remote_errors(url):
+        if fetch("config.json") is None and not store.exists(root):
+            raise UsageError(f"{redact(url)}: no such folder exists; check the URL")
     return fetch
 
 
@@ -191,7 +183,7 @@ def _download(store: fsspec.AbstractFileSystem, remote: str, copy: Path) -> None
     copy.parent.mkdir(parents=True, exist_ok=True)
     partial = copy.with_name(f"{uuid.uuid4().hex}.partial")
     try:
-        store.get_file(remote, str(partial))
+        download(store, remote, partial)
         partial.replace(copy)
     finally:
         partial.unlink(missing_ok=True)

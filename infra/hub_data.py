@@ -13,7 +13,8 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
 from infra.decoding import read_text
 from infra.errors import UsageError, notify
-from infra.files import DataFile, LocalFile, format_suffix, is_clutter, is_data, remote_errors
+from infra.files import DataFile, LocalFile, format_suffix, is_clutter, is_data
+from infra.urls import remote_errors
 
 HUB_SPEC = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([^@:]+))?(?:@([^@/]+))?")
 

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
-import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import torch
-from tqdm import tqdm
 
 from data import Example, Sample
 from infra import weights
@@ -19,8 +19,10 @@ from infra.dataset import Dataset, load_data
 from infra.errors import UsageError, notify
 from infra.hub import ModelFiles
 from infra.loader import Loader, preview
+from infra.progress import progress
 from infra.tasks import find_task
 from infra.tokenizer import load_tokenizer
+from infra.urls import redact
 from model import Transformer
 
 if TYPE_CHECKING:
@@ -97,6 +99,20 @@ class Inputs:
         # What --resume must find unchanged, since checkpoints do not hold it.
         self.fingerprints = {"the training data": self.train.fingerprint}
         self.fingerprints["the held-out data"] = self.held_out.fingerprint
+        self._rewards = _reward_specs(args) if kind == "prompts" else []
+
+    def reward_fingerprints(self) -> tuple[dict[str, str], dict[str, str]]:
+        """Those of the reward models, and of the reward functions' files. Servers have none."""
+        models, files = {}, {}
+        for spec in self._rewards:
+            if spec.lower().startswith(("http://", "https://")):
+                continue
+            if task := find_task(spec) or find_task(spec.rpartition(":")[0]):
+                file = Path(str(task.__file__))
+                files[str(file)] = hashlib.sha256(file.read_bytes()).hexdigest()
+            else:
+                models[f"the reward model {redact(spec)}"] = weights.fingerprint(spec)
+        return models, files
 
     def held_out_batches(self, size: int | None = None) -> Iterator[list[Example]]:
         """The held-out rows in order, by default a step's worth at a time."""
@@ -106,7 +122,7 @@ class Inputs:
         """Every training row, in the batches that training will take where that is possible."""
         loader = Loader(self.train, self.batch_size, self.seed, self._shuffle, epochs=1)
         steps = range(math.ceil(len(self.train) / self.batch_size))
-        yield from (loader.next() for _ in _progress(steps, "reference"))
+        yield from (loader.next() for _ in progress("reference", steps))
         yield from _batches(self.train, self.batch_size, "the rest")  # a mixture can miss rows
 
     def load_policy(self) -> Transformer:
@@ -171,17 +187,19 @@ class Inputs:
             )
 
 
+def _reward_specs(args: Any) -> list[str]:
+    """All that scores responses: --reward or else the tasks' own, and a process reward model."""
+    tasks = [args.data.task] if args.data.task else {*args.data.data, *args.data.eval_data}
+    specs = args.rewards.reward or [name for name in tasks if hasattr(find_task(name), "reward")]
+    return [*specs, *filter(None, [getattr(args, "process_reward", None)])]
+
+
 def _task_for_files(task: str | None, rewards: Sequence[str]) -> ModuleType | None:
     """The task that prepares plain files: --task, or else one with a `prepare` in --reward."""
     names = [task] if task else [r.rpartition(":")[0] or r for r in rewards if "://" not in r]
     return next((t for t in map(find_task, names) if task or hasattr(t, "prepare")), None)
 
 
-def _progress(items: range, label: str) -> Iterable[int]:
-    seconds = 1 if sys.stderr.isatty() else 30  # a job's log file keeps every redraw
-    return tqdm(items, label, delay=seconds, mininterval=seconds, leave=False)
-
-
 def _batches(dataset: Dataset, size: int, label: str) -> Iterator[list[Example]]:
-    for start in _progress(range(0, len(dataset), size), label):
+    for start in progress(label, range(0, len(dataset), size)):
         yield [dataset[i] for i in range(start, min(start + size, len(dataset)))]

@@ -1,7 +1,10 @@
 """A frozen model's log-probability of each response in a data set, computed once per row."""
 
 import hashlib
+import itertools
+import time
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +20,8 @@ from infra.run import Run
 from infra.stats import phase
 from infra.token_cache import cache_folder
 from model import Transformer
+
+_SAVE_SECONDS = 180  # of a pass up front: the most that a kill can cost
 
 
 class ReferenceLogps:
@@ -35,6 +40,8 @@ class ReferenceLogps:
         if args.precompute_ref:
             with run.setup():
                 self._precompute(args.data.cache_dir)
+            # Resuming overwrites `table`, perhaps with the gaps of a run without this flag.
+            self._precomputed = self.table.clone()
         else:
             self._model = inputs.load_reference(self._name)
 
@@ -43,8 +50,9 @@ class ReferenceLogps:
         """The summed log-probabilities of each pair's responses: [P, 2]."""
         lines = torch.tensor([pair.index for pair in pairs]) + held_out * len(self._inputs.train)
         new = self.table[lines].isnan().any(dim=1)
-        if new.any():
-            assert self._model is not None
+        if self._model is None:
+            self.table[lines[new]] = self._precomputed[lines[new]]
+        elif new.any():
             samples = [s for i in new.nonzero()[:, 0] for s in pairs[i].samples]
             budget, device = self._inputs.compute.micro_batch_tokens, self._model.device
             with phase("reference"):
@@ -69,15 +77,22 @@ class ReferenceLogps:
             return
 
         self._model = inputs.load_reference(self._name)
+        train = ((pairs, False) for pairs in (inputs.first_epoch() if inputs.steps else ()))
+        held = ((pairs, True) for pairs in inputs.held_out_batches())
+        saved_at = time.monotonic()
         try:
-            for pairs in inputs.first_epoch() if inputs.steps else ():
-                self(pairs)
-            for pairs in inputs.held_out_batches():
-                self(pairs, held_out=True)
+            for pairs, held_out in itertools.chain(train, held):
+                self(pairs, held_out)
+                if time.monotonic() - saved_at >= _SAVE_SECONDS:
+                    self._save(file)
+                    saved_at = time.monotonic()
         finally:  # an interrupted pass keeps what it has
             self._model = None
-            try:
-                with atomic.replacing(file) as scratch:
-                    scratch.write_bytes(save({"logp": self.table}))
-            except OSError as error:
-                notify(f"Reference log-probabilities are not cached: {error}")
+            self._save(file)
+
+    def _save(self, file: Path) -> None:
+        try:
+            with atomic.replacing(file) as scratch:
+                scratch.write_bytes(save({"logp": self.table}))
+        except OSError as error:
+            notify(f"Reference log-probabilities are not cached: {error}")

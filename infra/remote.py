@@ -1,48 +1,66 @@
 """A copy of the run's folder at an fsspec URL, complete enough to resume from."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
+from typing import Any
 
 import fsspec
 
-from infra import atomic
+from infra import atomic, urls
 from infra.checkpoint import STATE_FILE
 from infra.errors import UsageError
+from infra.layout import LOGS, OUTPUTS, step_folders, step_of
+from infra.urls import redact, remote_errors
 
-_LOGS = ("config.json", "metrics.jsonl", "samples.jsonl")
+_FILES = ("config.json", *LOGS)
 
 
 class Remote:
     """Object stores cannot rename, so a folder's marker file goes up last and is removed first."""
 
     def __init__(self, url: str, folder: Path) -> None:
-        self.url, self.folder = url, folder
+        self.name, self.folder = redact(url).rstrip("/"), folder
         self._sent: set[tuple[str, int]] = set()  # folders, with the time they were written
         with self._explained():
             self.fs, root = fsspec.core.url_to_fs(url)
         self.root = root.rstrip("/")
         if "file" in self.fs.protocol and Path(self.root).resolve() == folder.resolve():
-            raise UsageError(f"--upload-to {url} is --out-dir itself; give another place")
+            raise UsageError(f"--upload-to {self.name} is --out-dir itself; give another place")
 
-    def holds_run(self) -> bool:
-        config, metrics = f"{self.root}/config.json", f"{self.root}/metrics.jsonl"
+    def has(self, name: str) -> bool:
         with self._explained():
             self.fs.invalidate_cache()
-            foreign = self.fs.exists(config) and not _is_record(self.fs.cat_file(config))
-            logged = self.fs.exists(metrics) and self.fs.size(metrics) > 0
-        if foreign:
+            return self.fs.exists(f"{self.root}/{name}")
+
+    def record(self) -> dict[str, Any]:
+        """The run's config.json; empty if there is none, or it is something else."""
+        with self._explained(), suppress(FileNotFoundError, ValueError):
+            content = json.loads(self.fs.cat_file(f"{self.root}/config.json"))
+            if isinstance(content, dict) and "command" in content:
+                return content
+        return {}
+
+    def holds_run(self) -> bool:
+        """Refuses a place where an upload would replace or delete what no run wrote."""
+        found = [name for name in (*_FILES, "trace.json", *OUTPUTS) if self.has(name)]
+        if found and not self.record():
             raise UsageError(
-                f"{self.url} has a config.json that is not a run's, and would be lost; "
+                f"{self.name} has a {found[0]} that is not a run's, and could be lost; "
                 "choose another URL"
             )
-        return logged
+        with self._explained():
+            logged = any(self.fs.size(f"{self.root}/{name}") for name in found if name in LOGS)
+        return logged or any(name in OUTPUTS for name in found)
 
     def upload(self, keep: int) -> None:
         """Send what is new, then keep only the newest checkpoints there."""
         with self._explained():
-            for name in (*_LOGS, "trace.json"):  # first: a checkpoint counts on the logs' length
+            there = self._steps("checkpoints")
+            here = step_folders(self.folder / "checkpoints")
+            if here and there and step_of(here[-1].name) > step_of(there[-1]):
+                self.retire_final()
+            for name in (*_FILES, "trace.json"):  # first: a checkpoint counts on the logs' length
                 if (self.folder / name).exists():
                     self._put(self.folder / name)
             for pattern in ("best/step-*", "checkpoints/step-*", "exports/step-*", "final"):
@@ -52,40 +70,60 @@ class Remote:
             for path in self.fs.glob(f"{self.root}/checkpoints/step-*"):  # half-sent ones too
                 name = path.rpartition("/")[2]
                 if name[5:].isdigit() and name not in kept:
-                    self._remove(f"checkpoints/{name}")
+                    self.remove(f"checkpoints/{name}")
             for name in self._steps("best"):
                 if not (self.folder / "best" / name).exists():
-                    self._remove(f"best/{name}")
+                    self.remove(f"best/{name}")
 
     def download(self, newer_than: str | None) -> None:
         """Fetch the newest whole checkpoint and the logs, unless the local one is as new."""
         with self._explained():
             newest = self._steps("checkpoints")[-1:]
-            newer = newest and (newer_than is None or int(newest[0][5:]) > int(newer_than[5:]))
+            newer = newest and (newer_than is None or step_of(newest[0]) > step_of(newer_than))
             if newer or newer_than is None:
-                for name in _LOGS:
+                for name in _FILES:
                     if self.fs.exists(f"{self.root}/{name}"):
                         with atomic.replacing(self.folder / name) as scratch:
-                            self.fs.get_file(f"{self.root}/{name}", str(scratch))
+                            urls.download(self.fs, f"{self.root}/{name}", scratch)
             if newer:
                 for name in self._steps("best"):
                     self._get_folder(f"best/{name}")
                 self._get_folder(f"checkpoints/{newest[0]}")
 
+    def retire_final(self) -> None:
+        """Move final/ to exports/, under the step of the newest best model or checkpoint."""
+        with self._explained():
+            if not self.has("final"):
+                return
+            made = self._steps("best") or self._steps("checkpoints")
+            if made and self.has("final/config.json") and made[-1] not in self._steps("exports"):
+                names = [p.rpartition("/final/")[2] for p in self.fs.find(f"{self.root}/final")]
+                for name in sorted(names, key="config.json".__eq__):
+                    target = f"{self.root}/exports/{made[-1]}/{name}"
+                    self.fs.makedirs(target.rpartition("/")[0], exist_ok=True)
+                    self.fs.cp_file(f"{self.root}/final/{name}", target)
+            self.remove("final")
+
+    def remove(self, name: str) -> None:
+        with self._explained():
+            for path in (f"{self.root}/{name}/{_marker(name)}", f"{self.root}/{name}"):
+                if self.fs.exists(path):
+                    self.fs.rm(path, recursive=True)
+
     def _steps(self, parent: str) -> list[str]:
         self.fs.invalidate_cache()
         markers = self.fs.glob(f"{self.root}/{parent}/step-*/{_marker(parent)}")
         names = [path.split("/")[-2] for path in markers]
-        return sorted((name for name in names if name[5:].isdigit()), key=lambda n: int(n[5:]))
+        return sorted((name for name in names if name[5:].isdigit()), key=step_of)
 
     def _put(self, file: Path) -> None:
         target = f"{self.root}/{file.relative_to(self.folder).as_posix()}"
         if "file" in self.fs.protocol:  # an object store's upload is atomic; a copy is not
             with atomic.replacing(Path(target)) as scratch:
-                self.fs.put_file(str(file), str(scratch))
+                urls.upload(self.fs, file, str(scratch))
         else:
             self.fs.makedirs(target.rpartition("/")[0], exist_ok=True)
-            self.fs.put_file(str(file), target)
+            urls.upload(self.fs, file, target)
 
     def _put_folder(self, folder: Path) -> None:
         name = folder.relative_to(self.folder).as_posix()
@@ -96,7 +134,7 @@ class Remote:
         # A checkpoint that is already there stays: for a while it would be nowhere.
         same = name.startswith("checkpoints") and self.fs.exists(there)
         if not (same and self.fs.cat_file(there) == marker.read_bytes()):
-            self._remove(name)
+            self.remove(name)
             for file in sorted(filter(Path.is_file, folder.rglob("*")), key=marker.__eq__):
                 self._put(file)
         self._sent.add((name, folder.stat().st_mtime_ns))
@@ -107,32 +145,11 @@ class Remote:
                 file = scratch / path.rpartition(f"/{name}/")[2]
                 if ".." not in file.relative_to(scratch).parts:  # a store allows any key
                     file.parent.mkdir(parents=True, exist_ok=True)
-                    self.fs.get_file(path, str(file))
+                    urls.download(self.fs, path, file)
         self._sent.add((name, (self.folder / name).stat().st_mtime_ns))
 
-    def _remove(self, name: str) -> None:
-        for path in (f"{self.root}/{name}/{_marker(name)}", f"{self.root}/{name}"):
-            if self.fs.exists(path):
-                self.fs.rm(path, recursive=True)
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except ImportError as error:
-            raise UsageError(f"{self.url}: {error}; run pip install '.[remote]'") from error
-        except Exception as error:  # each storage driver has errors of its own
-            raise UsageError(
-                f"{self.url} cannot be reached ({type(error).__name__}: {error}); "
-                "check the URL, the network and your credentials"
-            ) from error
-
-
-def _is_record(content: bytes) -> bool:
-    try:
-        return "command" in json.loads(content)
-    except (ValueError, TypeError):
-        return False
+    def _explained(self) -> AbstractContextManager[None]:
+        return remote_errors(self.name, "reached")
 
 
 def _marker(name: str) -> str:

@@ -1,40 +1,23 @@
-"""What a person sees of a run: the progress bar, a few responses, trackers and the summary."""
+"""What a person sees of a run: the progress bar, a few responses and the summary."""
 
-import hashlib
-import importlib.util
 import io
-import os
 import sys
 import time
-from collections.abc import Callable, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from infra.errors import UsageError, notify
+from infra.errors import notify
 
 _HEADLINE = ("reward", "loss", "accuracy", "kl")
 _SHOWN = 4  # responses
 _SILENT_STEPS = 5
 
 
-def check_trackers(names: Sequence[str]) -> None:
-    for name in names:
-        if importlib.util.find_spec(name) is None:
-            raise UsageError(f"--tracker {name} is not installed; run pip install '.[{name}]'")
-
-
-def note(message: str) -> None:
-    """Ctrl-C also ends the `tee` that reads a run's output, and the run must still save."""
-    with suppress(OSError):
-        notify(message)
-
-
 class Report:
-    def __init__(self, folder: Path, step: int, total: int) -> None:
-        self._folder, self._first, self._total, self._began = folder, step, total, time.monotonic()
+    def __init__(self, step: int, total: int) -> None:
+        self._first, self._total, self._began = step, total, time.monotonic()
         # A bar that redraws itself would fill a job's log file: there, print a line per step.
         self._live = sys.stderr.isatty()
         self._bar = tqdm(
@@ -46,21 +29,8 @@ class Report:
             file=sys.stderr if self._live else _Nowhere(),
             dynamic_ncols=self._live,
         )
-        self._trackers: dict[str, _Tracker] = {}
         self._silent = 0  # steps in a row in which no group had a signal
         self._evaluations: list[dict[str, Any]] = []
-
-    def track(self, names: Sequence[str], run_name: str, run_id: str, flags: dict) -> None:
-        for name in names:
-            tracker = self._trackers[name] = _Wandb() if name == "wandb" else _TensorBoard()
-            self._guard(name, tracker.start, self._folder, run_name, run_id, flags, self._first)
-
-    def _guard(self, name: str, call: Callable[..., None], *args: Any) -> None:
-        try:
-            call(*args)
-        except Exception as error:
-            del self._trackers[name]
-            note(f"{name} failed ({error}); the run goes on, with metrics.jsonl as its record.")
 
     def line(self, line: dict[str, Any], samples: list[dict[str, Any]], has_eval: bool) -> None:
         step, evaluation = line["step"], "eval/rows" in line
@@ -73,7 +43,7 @@ class Report:
             self._bar.set_postfix_str(_headline(line), refresh=False)
             self._bar.update()
             if not self._live:
-                note(str(self._bar))
+                notify(str(self._bar))
         first = 0 if has_eval else 1
         if evaluation == has_eval and step in (first, self._total):
             distinct = {sample["prompt"]: sample for sample in reversed(samples)}
@@ -81,14 +51,11 @@ class Report:
                 response, reward = distinct[prompt]["response"], distinct[prompt]["reward"]
                 shown = f"{_clip(prompt)!r} -> {_clip(response)!r}"
                 _say(f"  {'none' if reward is None else f'{reward:+.2f}'}  {shown}")
-        numbers = {k: v for k, v in line.items() if v is not None and k != "step"}
-        for name, tracker in list(self._trackers.items()):
-            self._guard(name, tracker.log, step, numbers)
 
     def _watch_signal(self, line: dict[str, Any]) -> None:
         self._silent = self._silent + 1 if line.get("no_signal") == 1 else 0
         if self._silent % 50 == _SILENT_STEPS:
-            note(
+            notify(
                 f"Warning: for {self._silent} steps in a row, all responses to a prompt got the "
                 "same reward, so there is no signal to learn from. The task may be too hard or too "
                 f"easy ({line['cut_off']:.0%} of responses were cut off by --max-new-tokens). Read "
@@ -105,8 +72,6 @@ class Report:
 
     def close(self) -> None:
         self._bar.close()
-        for name, tracker in list(self._trackers.items()):
-            self._guard(name, tracker.close)
 
 
 class _Nowhere(io.StringIO):
@@ -129,42 +94,3 @@ def _headline(line: dict[str, Any], prefix: str = "") -> str:
     names = [*_HEADLINE, *(k.removeprefix(prefix) for k in line if "pass@" in k)]
     values = {name: line.get(prefix + name) for name in names}
     return ", ".join(f"{name} {value:.3f}" for name, value in values.items() if value is not None)
-
-
-class _Wandb:
-    def start(self, folder: Path, name: str, run_id: str, flags: dict, step: int) -> None:
-        import wandb
-
-        self.run = wandb.init(
-            project=os.environ.get("WANDB_PROJECT", "plainrlhf"),
-            name=name,
-            id=os.environ.get("WANDB_RUN_ID") or hashlib.sha256(run_id.encode()).hexdigest()[:16],
-            resume="allow",
-            dir=os.environ.get("WANDB_DIR", folder),
-            config=flags,
-        )
-        self.run.define_metric("*", step_metric="step")  # its own counter cannot go back
-
-    def log(self, step: int, numbers: dict[str, float]) -> None:
-        self.run.log({"step": step} | numbers)
-
-    def close(self) -> None:
-        self.run.finish()
-
-
-class _TensorBoard:
-    def start(self, folder: Path, name: str, run_id: str, flags: dict, step: int) -> None:
-        from torch.utils.tensorboard import SummaryWriter
-
-        # Hides what a killed run logged after the checkpoint that this one resumes from.
-        self.writer = SummaryWriter(str(folder / "tensorboard" / name), purge_step=step + 1)
-
-    def log(self, step: int, numbers: dict[str, float]) -> None:
-        for name, value in numbers.items():
-            self.writer.add_scalar(name, value, step)
-
-    def close(self) -> None:
-        self.writer.close()
-
-
-_Tracker = _Wandb | _TensorBoard

@@ -13,6 +13,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 from infra.errors import UsageError, notify
 from infra.reward_function import Completion, checked
+from infra.urls import redact
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 8.0  # seconds between tries; the pause doubles
 _MAX_REPLY_BYTES = 64 << 20
@@ -32,8 +33,7 @@ class RewardClient:
             raise UsageError(
                 f"--reward: a server's URL is malformed ({error}); write http://HOST:PORT/PATH"
             ) from None
-        # For messages: without the password and the query, which may hold a key.
-        self._name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+        self._name = redact(url)
         self._path = quote(parts.path or "/", "%/:@!$&'()*+,;=")
         if parts.query:
             self._path += "?" + quote(parts.query, "%/:@!$&'()*+,;=?")

@@ -8,34 +8,36 @@ from __future__ import annotations
 
 import shutil
 import signal
-import threading
 import time
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import torch
 from annotated_types import Ge, Lt
 from torch import Tensor
 
-from infra import atomic, checkpoint, config
-from infra.checkpoint import step_folders, step_name
-from infra.errors import UsageError, require
+from infra import atomic, checkpoint, config, rng
+from infra.early_stopping import EarlyStopping
+from infra.errors import UsageError, notify, require
 from infra.export import export
 from infra.flags import Count, NonNegative, Size
+from infra.layout import step_folders, step_name
 from infra.optim import Optimizer
-from infra.report import Report, check_trackers, note
+from infra.profiler import Profiler
+from infra.report import Report
 from infra.run_folder import RunFolder
+from infra.signals import Interrupted, handling
 from infra.stats import Stats, peak_memory, take_phases
+from infra.trackers import Trackers
 from model import Transformer
 
 if TYPE_CHECKING:
     from infra.inputs import Inputs
-
-_PROFILED_STEPS = 3
 
 
 @dataclass(frozen=True)
@@ -69,20 +71,10 @@ class RunArgs:
         require(not two_urls, "with --upload-to, --out-dir must be a local folder")
 
 
-class Interrupted(KeyboardInterrupt):
-    """SIGTERM or Ctrl-C."""
-
-    def __init__(self, number: int) -> None:
-        self.signal = number
-
-
 @dataclass
 class _Progress:
     step: int = 0  # finished training steps
     evaluated: int = -1  # the last step that was evaluated
-    best: float | None = None  # early stopping: the best evaluation, higher being better
-    best_step: int = 0
-    since_best: int = 0  # evaluations
 
 
 class Run:
@@ -90,7 +82,7 @@ class Run:
 
     def __init__(self, args: Any) -> None:
         self.args: RunArgs = args.run
-        check_trackers(self.args.tracker)
+        self._trackers = Trackers(self.args.tracker)
         self.folder = RunFolder(config.flatten(args))
         self._close = weakref.finalize(self, self.folder.close)  # also if the set-up fails
         self.started = self.folder.started
@@ -101,10 +93,11 @@ class Run:
         self._in_turn = False
         self._first_step, self._saved_at = 0, 0.0
         self._rng: dict[str, Any] = {}  # the generators as training left them
-        self._profiler: torch.profiler.profile | None = None
+        self._stopping = EarlyStopping(self.folder.path, self.args.patience, self.args.min_delta)
+        self._profiler = Profiler(self.folder.path / "trace.json")
         if args.compute.torch_device.index is not None:
             torch.cuda.set_device(args.compute.torch_device)
-        checkpoint.seed_everything(self.args.seed)
+        rng.seed_everything(self.args.seed)
 
     @property
     def step(self) -> int:
@@ -113,9 +106,16 @@ class Run:
 
     @contextmanager
     def setup(self) -> Iterator[None]:
-        """Time a model pass that is done up front."""
+        """Time a model pass that is done up front. A signal raises inside, so that it can save."""
+
+        def interrupt(number: int, frame: object) -> None:
+            first, self._signal = self._signal is None, number
+            if first or number == signal.SIGINT:  # a repeated SIGTERM must not skip the save
+                raise Interrupted(number)
+
         began = time.perf_counter()
-        yield
+        with handling(interrupt):
+            yield
         self._setup_seconds = time.perf_counter() - began
 
     @contextmanager
@@ -133,16 +133,16 @@ class Run:
         with ExitStack() as stack:
             stack.callback(self._close)
             self._restore()
-            self._report = Report(self.folder.path, self.step, inputs.steps)
+            self._report = Report(self.step, inputs.steps)
             stack.callback(self._report.close)
-            stack.callback(self._stop_profile)
-            name = self.args.run_name or self.folder.name
-            self._report.track(self.args.tracker, name, f"{self.started} {name}", self.folder.flags)
+            stack.callback(self._profiler.stop)
+            name, folder = self.args.run_name or self.folder.name, self.folder
+            run_id = f"{self.started} {name}"
+            self._trackers.start(folder.path, name, run_id, folder.flags, self.step)
+            stack.callback(self._trackers.close)
             if self._setup_seconds is not None and self.step == 0:
                 self._write({"step": 0, "setup_seconds": self._setup_seconds}, [])
-            if threading.current_thread() is threading.main_thread():
-                for number in (signal.SIGINT, signal.SIGTERM):
-                    stack.callback(signal.signal, number, signal.signal(number, self._on_signal))
+            stack.enter_context(handling(self._on_signal))
             try:
                 yield
             except BaseException:
@@ -159,16 +159,18 @@ class Run:
             raise Interrupted(self._signal)
         due = p.step in (0, total) or _every(args.eval_every, p.step)
         self.evaluating = due and p.evaluated < p.step and len(self._inputs.held_out) > 0
-        if self._out_of_patience() or (p.step >= total and not self.evaluating):
+        if self._stopping.out_of_patience or (p.step >= total and not self.evaluating):
             self._in_turn = False
             return False
+        if p.step == self._first_step and not self.evaluating:
+            self.folder.retire_final()
         warm = p.step == min(self._first_step + 1, total - 1)
         if args.profile and warm and not self.evaluating:
-            self._start_profile()
+            self._profiler.start()
         if self.evaluating:  # the same draws each time
-            checkpoint.seed_everything((args.seed + 1) % 2**32)
+            rng.seed_everything((args.seed + 1) % 2**32)
         else:  # as the last step left them: evaluations, trackers and uploads draw numbers too
-            checkpoint.set_rng_state(self._rng)
+            rng.set_state(self._rng)
         take_phases()
         self._began = time.perf_counter()
         return True
@@ -183,19 +185,17 @@ class Run:
             self._write(
                 {"step": p.step} | {f"eval/{k}": v for k, v in numbers.items()}, stats.samples
             )
-            if args.patience:
-                self._keep_best(numbers)
+            self._stopping.judge(p.step, numbers, self._export)
             return
 
         p.step += 1
-        self._rng = checkpoint.rng_state()
+        self._rng = rng.get_state()
         speed = {"tokens_per_second": round(stats.tokens / seconds, 1)} | peak_memory()
         line = {"step": p.step, "seconds": seconds} | stats.means() | take_phases() | speed
         self._write(line, stats.samples)
-        if self._profiler and p.step == self._profile_end:
-            self._stop_profile()
+        self._profiler.end_step()
         if _every(args.export_every, p.step):
-            self._export(f"exports/{step_name(p.step)}")
+            self._export(self.folder.path / "exports" / step_name(p.step))
         overdue = 0 < args.save_minutes * 60 <= time.monotonic() - self._saved_at
         if overdue or _every(args.save_every, p.step) or p.step == self._inputs.steps:
             self._save(self._snapshot())
@@ -207,33 +207,34 @@ class Run:
         self.folder.append("samples.jsonl", [place | sample for sample in samples])
         self.folder.append("metrics.jsonl", [line])
         self._report.line(line, samples, has_eval=len(self._inputs.held_out) > 0)
+        self._trackers.log(line)
 
     # Checkpoints
 
     def _snapshot(self) -> dict[str, Any]:
         """All state but the tensors."""
         return {
-            "progress": dict(vars(self._progress)),
+            "progress": vars(self._progress) | self._stopping.state_dict(),
             "loader": self._inputs.loader.state_dict(),
             "optimizer": self._optimizer.state_dict(),
             "objects": {name: deepcopy(vars(obj)) for name, obj in self._objects.items()},
             "rng": self._rng,
             "log_sizes": self.folder.log_sizes(),
-            "fingerprints": self._inputs.fingerprints,
+            "fingerprints": self._fingerprints,
+            "reward_files": list(self._reward_files.values()),
         }
 
     def _restore(self) -> None:
         newest, sizes = self.folder.newest_checkpoint(), {}
-        self._rng = checkpoint.rng_state()
+        self._rng = rng.get_state()
+        reward_models, self._reward_files = self._inputs.reward_fingerprints()
+        self._fingerprints = self._inputs.fingerprints | reward_models
         if newest is not None:
             state = checkpoint.read_state(newest)
-            for name, fingerprint in self._inputs.fingerprints.items():
-                if state["fingerprints"].get(name, fingerprint) != fingerprint:
-                    raise UsageError(
-                        f"{name} has changed since {newest} was written; put it back, "
-                        "or start a new run in another --out-dir"
-                    )
-            self._progress, sizes = _Progress(**state["progress"]), state["log_sizes"]
+            self._check_inputs(newest, state)
+            progress, sizes = state["progress"], state["log_sizes"]
+            self._progress = _Progress(progress["step"], progress["evaluated"])
+            self._stopping.load_state_dict(progress)
             if self.step > self._inputs.steps:
                 raise UsageError(f"{newest} is past the end of the run; raise --steps or --epochs")
             checkpoint.load_into(newest, self._optimizer.tensors() | self._tensors)
@@ -242,12 +243,24 @@ class Run:
             for name, obj in self._objects.items():
                 vars(obj).update(state["objects"][name])
             self._rng = state["rng"]
-            note(f"Resuming from {newest}.")
+            notify(f"Resuming from {newest}.")
         self._first_step = self._saved_step = self.step
-        self._saved_best, self._saved_at = self._progress.best_step, time.monotonic()
+        self._saved_at = time.monotonic()
         self.folder.write_config()
         self.folder.cut_logs(sizes)
         self._upload(must=True)  # a wrong URL should fail now, not after hours
+
+    def _check_inputs(self, newest: Path, state: dict[str, Any]) -> None:
+        for name, fingerprint in self._fingerprints.items():
+            if state["fingerprints"].get(name, fingerprint) != fingerprint:
+                raise UsageError(
+                    f"{name} has changed since {newest} was written; put it back, "
+                    "or start a new run in another --out-dir"
+                )
+        before = state.get("reward_files", ())
+        for (file, digest), old in zip(self._reward_files.items(), before, strict=False):
+            if digest != old:  # not refused: it may be the fix for what ended the run
+                notify(f"Warning: {file} has changed since {newest} was written.")
 
     def _save(self, state: dict[str, Any]) -> None:
         step, parent = state["progress"]["step"], self.folder.path / "checkpoints"
@@ -255,7 +268,7 @@ class Run:
             return
         self.folder.sync_logs()
         checkpoint.save(parent / step_name(step), self._optimizer.tensors() | self._tensors, state)
-        self._saved_step, self._saved_best = step, state["progress"]["best_step"]
+        self._saved_step, self._stopping.saved_best_step = step, state["progress"]["best_step"]
         for old in step_folders(parent)[: -self.args.keep]:
             atomic.remove(old)
         self._upload()
@@ -268,7 +281,7 @@ class Run:
         except UsageError as error:
             if must:
                 raise UsageError(f"{error}. The run's files are in {self.folder.path}") from error
-            note(f"{error}. The next save will try again.")
+            notify(f"{error}. The next save will try again.")
 
     def _weights_untouched(self) -> bool:
         return self._in_turn and self._optimizer.steps == self._between_turns["optimizer"]["steps"]
@@ -286,67 +299,38 @@ class Run:
         if self._weights_untouched():
             self._in_turn = False
             if self._signal == signal.SIGINT:
-                note("Saving first; press Ctrl-C again to skip that.")
+                notify("Saving first; press Ctrl-C again to skip that.")
             try:
                 self._save(self._between_turns)
             except Exception as error:  # must not hide why the run is ending
-                note(f"No last checkpoint: {error}")
+                notify(f"No last checkpoint: {error}")
         if self._saved_step:
-            place = self.args.out_dir or self.folder.path
-            note(f"Step {self._saved_step} is saved. To go on: --out-dir {place} --resume")
+            place = self.folder.flags["out_dir"] or self.folder.path
+            notify(f"Step {self._saved_step} is saved. To go on: --out-dir {place} --resume")
 
-    # Exports and early stopping
+    # Exports
 
-    def _export(self, name: str) -> None:
-        with atomic.replacing(self.folder.path / name) as scratch:
+    def _export(self, folder: Path) -> None:
+        with atomic.replacing(folder) as scratch:
             scratch.mkdir()
             export(self._model, self._inputs.models.model, self._inputs.tokenizer, scratch)
 
-    def _out_of_patience(self) -> bool:
-        return 0 < self.args.patience <= self._progress.since_best
-
-    def _keep_best(self, numbers: dict[str, Any]) -> None:
-        p, loss = self._progress, numbers.get("loss")
-        value = numbers.get("reward", None if loss is None else -loss)
-        p.since_best += 1
-        if value is not None and (p.best is None or value > p.best + self.args.min_delta):
-            p.best, p.best_step, p.since_best = value, p.step, 0
-            self._export(f"best/{step_name(p.step)}")
-            self._prune_best(p.step, self._saved_best)  # resuming would need the second
-
-    def _prune_best(self, *kept: int) -> None:
-        for folder in step_folders(self.folder.path / "best"):
-            if folder.name not in map(step_name, kept):
-                atomic.remove(folder)
-
     def _finish(self) -> None:
-        self._stop_profile()
+        self._profiler.stop()
         self._save(self._snapshot())
-        p, final = self._progress, self.folder.path / "final"
-        best = self.folder.path / "best" / step_name(p.best_step)
-        if p.best is not None and best.exists():
+        stopping, final = self._stopping, self.folder.path / "final"
+        if best := stopping.best_model():
             with atomic.replacing(final) as scratch:
                 shutil.copytree(best, scratch)
-            which = f"The best model, of step {p.best_step},"
+            which = f"The best model, of step {stopping.best_step},"
         else:
-            self._export("final")
+            self._export(final)
             which = "The model"
         self._upload(must=True)
-        early = f"Stopped early: {p.since_best} evaluations brought no new best. "
-        copy = f" and {self.folder.remote.url.rstrip('/')}/final" if self.folder.remote else ""
-        ending = f"{early if self._out_of_patience() else ''}{which} is in {final}{copy}"
-        self._report.summary(p.step, ending)
-
-    def _start_profile(self) -> None:
-        profiler = torch.profiler.profile()
-        profiler.start()
-        self._profiler, self._profile_end = profiler, self.step + _PROFILED_STEPS
-
-    def _stop_profile(self) -> None:
-        profiler, self._profiler = self._profiler, None
-        if profiler is not None:
-            profiler.stop()
-            profiler.export_chrome_trace(str(self.folder.path / "trace.json"))
+        early = f"Stopped early: {stopping.since_best} evaluations brought no new best. "
+        copy = f" and {self.folder.remote.name}/final" if self.folder.remote else ""
+        ending = f"{early if stopping.out_of_patience else ''}{which} is in {final}{copy}"
+        self._report.summary(self.step, ending)
 
 
 def _every(interval: int, step: int) -> bool:

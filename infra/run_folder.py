@@ -1,8 +1,10 @@
 """A run's folder: who may write to it, its config.json, and its two logs."""
 
+import hashlib
 import json
 import os
 import platform
+import re
 import shlex
 import sys
 import tempfile
@@ -15,32 +17,36 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from infra import atomic, config
-from infra.checkpoint import step_folders
-from infra.errors import UsageError
+from infra.errors import UsageError, notify
 from infra.flags import spell
+from infra.layout import LOGS, OUTPUTS, step_folders
 from infra.remote import Remote
+from infra.urls import HIDDEN, redact
 
-LOGS = ("metrics.jsonl", "samples.jsonl")
 # Flags that say how long, where and how a run goes, but not what the experiment is.
 _MAY_CHANGE = {
     *("steps", "epochs", "out_dir", "resume", "config", "upload_to", "cache_dir"),
     *("save_every", "save_minutes", "keep", "export_every", "eval_every", "log_samples"),
     *("tracker", "run_name", "profile", "reward_timeout", "reward_tries"),
     *("device", "kernels", "compile", "micro_batch_tokens", "rollout_batch_size"),
+    "precompute_ref",
 }
+_DATA = {"data", "eval_data"}  # may move, where a checkpoint has the fingerprints of their rows
 
 
 class RunFolder:
     """Holds the folder's lock from construction until `close`."""
 
     def __init__(self, flags: dict[str, Any]) -> None:
-        self.flags = json.loads(json.dumps(flags, default=str))  # as config.json would hold them
+        plain = json.loads(json.dumps(flags, default=str))
+        self.flags = {k: redact(v, HIDDEN) for k, v in plain.items()}  # as config.json holds them
         self.started = datetime.now().replace(microsecond=0)
         self._script = Path(sys.argv[0]).stem
         out_dir, url = flags["out_dir"], flags["upload_to"]
-        if out_dir and "://" in out_dir:  # work in a local folder, and keep the copy there
-            out_dir, url = None, out_dir
-        self._generated = out_dir is None
+        at_url = bool(out_dir) and "://" in out_dir
+        self._generated = at_url or out_dir is None
+        if at_url:  # work in a local folder, and keep the copy there
+            out_dir, url = str(_local_folder(out_dir)), out_dir
         try:
             self.path = Path(out_dir).expanduser() if out_dir else self._new_folder()
             self.path.mkdir(parents=True, exist_ok=True)
@@ -54,8 +60,7 @@ class RunFolder:
             raise UsageError(
                 f"cannot write to {out_dir or 'runs/'} ({error}); choose another --out-dir"
             ) from error
-        # A generated folder is another one on each machine; the URL is what stays.
-        self.name = url.rstrip("/").rpartition("/")[2] if url and not out_dir else self.path.name
+        self.name = _last_part(url) if at_url else self.path.name
         try:
             self.remote = Remote(url, self.path) if url else None
             self._reopen() if flags["resume"] else self._check_unused()
@@ -74,7 +79,7 @@ class RunFolder:
 
     def _holds_run(self) -> bool:
         """A start that failed before its first log line leaves nothing to protect."""
-        outputs = any((self.path / name).exists() for name in ("checkpoints", "final"))
+        outputs = any((self.path / name).exists() for name in OUTPUTS)
         return outputs or any(self.log_sizes().values())
 
     def _record(self) -> dict[str, Any] | None:
@@ -92,7 +97,7 @@ class RunFolder:
             )
         if self.remote and self.remote.holds_run():
             raise UsageError(
-                f"{self.remote.url} already holds a run; add --resume, or choose another URL"
+                f"{self.remote.name} already holds a run; add --resume, or choose another URL"
             )
 
     def _reopen(self) -> None:
@@ -101,7 +106,9 @@ class RunFolder:
             atomic.sweep(self.path)
         if self.remote and self.remote.holds_run():
             if record is not None and self._holds_run():
-                self._check_same(record)  # before the download replaces its logs
+                # Before the download replaces its logs, which another run's must never do.
+                same_run = record["started"] == self.remote.record().get("started")
+                self._check_same(record, data_may_move=same_run)
             newest = self.newest_checkpoint()
             self.remote.download(newest.name if newest else None)
             record = self._record()
@@ -109,23 +116,30 @@ class RunFolder:
             return
         if record is None:
             raise UsageError(f"{self.path} has no config.json to resume; choose another --out-dir")
-        self._check_same(record)
+        self._check_same(record, data_may_move=self.newest_checkpoint() is not None)
         final = self.path / "final"
-        if final.exists() and not self.newest_checkpoint():
+        remote = self.remote if self.remote and self.remote.has("final") else None
+        if (final.exists() or remote) and not self.newest_checkpoint():
             if record["steps"] != 0:
+                place = remote.name if remote else self.path
                 raise UsageError(
-                    f"{self.path} holds a finished run but no checkpoint, so --resume would start "
-                    f"over and replace it; go on with --model {final} and a new --out-dir"
+                    f"{place} holds a finished run but no checkpoint, so --resume would start "
+                    f"over and replace it; go on with --model {place}/final and a new --out-dir"
                 )
-            atomic.remove(final)  # the untrained model, which would pass for a finished run's
+            # It is the untrained model, which would pass for a finished run's.
+            if final.exists():
+                atomic.remove(final)
+            if remote:
+                remote.remove("final")
         self.started = datetime.fromisoformat(record["started"])  # chat templates may print it
 
-    def _check_same(self, record: dict[str, Any]) -> None:
+    def _check_same(self, record: dict[str, Any], data_may_move: bool) -> None:
         free = _MAY_CHANGE - ({"eval_every"} if self.flags["patience"] else set())
+        free |= _DATA if data_may_move else set()
         changed = [
-            f"{spell(name)} was {record[name]!r} and is now {value!r}"
+            f"{spell(name)} was {redact(record[name], HIDDEN)!r} and is now {value!r}"
             for name, value in self.flags.items()
-            if name in record and name not in free and record[name] != value
+            if name in record and name not in free and redact(record[name]) != redact(value)
         ]
         gone = record.keys() - self.flags.keys() - set(config.RECORD_KEYS)
         if gone:
@@ -139,6 +153,21 @@ class RunFolder:
     def newest_checkpoint(self) -> Path | None:
         return next(reversed(step_folders(self.path / "checkpoints")), None)
 
+    def retire_final(self) -> None:
+        """Move final/ to exports/, since it would pass for the result of a run that goes on."""
+        final = self.path / "final"
+        made = step_folders(self.path / "best") or step_folders(self.path / "checkpoints")
+        if final.exists() and made:
+            export = self.path / "exports" / made[-1].name
+            export.parent.mkdir(exist_ok=True)
+            atomic.remove(final) if export.exists() else final.rename(export)
+            notify(f"The run goes on, so {final} is now {export}.")
+        try:
+            if self.remote:
+                self.remote.retire_final()
+        except UsageError as error:
+            notify(f"{error}. The next save will try again.")
+
     def write_config(self) -> None:
         versions = {"python": platform.python_version()}
         for package in ("plainrlhf", "torch", "triton", "tokenizers", "safetensors", "numpy"):
@@ -147,7 +176,7 @@ class RunFolder:
         record = {
             "format_version": config.FORMAT_VERSION,
             "script": self._script,
-            "command": shlex.join(["python", *sys.argv]),
+            "command": shlex.join(["python", *redact(sys.argv, HIDDEN)]),
             "started": self.started.isoformat(),
             "versions": versions,
         }
@@ -182,3 +211,13 @@ class RunFolder:
             with suppress(OSError):
                 (self.path / ".lock").unlink(missing_ok=True)
                 self.path.rmdir()
+
+
+def _last_part(url: str) -> str:
+    return redact(url).rstrip("/").rpartition("/")[2]
+
+
+def _local_folder(url: str) -> Path:
+    """The same at every start, so that a checkpoint whose upload failed is found again."""
+    digest = hashlib.sha256(redact(url).rstrip("/").encode()).hexdigest()[:8]
+    return Path("runs") / re.sub(r"[^\w.-]", "_", f"{_last_part(url)}-{digest}")

@@ -10,8 +10,9 @@ from pathlib import Path
 import fsspec
 
 from infra.errors import UsageError, notify
-from infra.files import DataFile, LocalFile, RemoteFile, is_clutter, is_data, remote_errors
+from infra.files import DataFile, LocalFile, RemoteFile, is_clutter, is_data, is_text, stem
 from infra.hub_data import HUB_SPEC, hub_files, splits_by_name
+from infra.urls import redact, remote_errors
 
 __all__ = ["DataFile", "resolve"]
 
@@ -94,7 +95,7 @@ def _walk(folder: str) -> Iterator[str]:
 
 def _remote(url: str) -> list[DataFile]:
     if url.startswith(("http://", "https://")):
-        name = re.sub(r"//[^/]*@", "//", url.partition("?")[0])  # keep secrets out of logs
+        name = redact(url)
         with remote_errors(name):
             # Requoting a URL would break its signature.
             filesystem = fsspec.filesystem("http", encoded="%" in url)
@@ -109,15 +110,15 @@ def _remote(url: str) -> list[DataFile]:
             siblings = filesystem.ls(path.rpartition("/")[0] or path, detail=False)
             guess = difflib.get_close_matches(path, siblings, 1)
             fix = f"did you mean {filesystem.unstrip_protocol(guess[0])}?" if guess else "check it"
-            raise UsageError(f"{url}: no such file or folder; {fix}")
+            raise UsageError(f"{redact(url)}: no such file or folder; {fix}")
         elif (info := filesystem.info(path))["type"] == "file":
-            return [RemoteFile(url, filesystem, path, info)]
+            return [RemoteFile(redact(url), filesystem, path, info)]
         else:
             found = filesystem.find(path, detail=True)
     files = [key for key, info in found.items() if info["type"] == "file" and key[-1] != "/"]
     return [
         RemoteFile(filesystem.unstrip_protocol(file), filesystem, file, found[file])
-        for file in _data_files(url, files, _glob_root(path) if pattern else path, pattern)
+        for file in _data_files(redact(url), files, _glob_root(path) if pattern else path, pattern)
     ]
 
 
@@ -131,9 +132,23 @@ def _data_files(spec: str, paths: list[str], root: str, pattern: bool = False) -
     candidates = [path for path in relative if not is_clutter(relative[path])]
     # A pattern such as *.dat or part-* asks for its files whatever they are called.
     chosen = [path for path in candidates if is_data(path)] or (candidates if pattern else [])
-    if skipped := sorted(set(candidates) - set(chosen)):
-        listed = ", ".join(relative[path] for path in skipped[:5]) + ", ..." * (len(skipped) > 5)
-        notify(f"{spec}: skipped {len(skipped)} file(s) that are not named as data: {listed}")
+
+    def skip(files: list[str], why: str) -> None:
+        if files:
+            listed = ", ".join(relative[path] for path in files[:5]) + ", ..." * (len(files) > 5)
+            notify(f"{spec}: skipped {len(files)} {why}: {listed}")
+
+    skip(sorted(set(candidates) - set(chosen)), "file(s) that are not named as data")
+    if not pattern and not all(map(is_text, chosen)):  # notes, more likely than rows
+        skip([*filter(is_text, chosen)], "text file(s) beside other data; name them to read them")
+        chosen = [path for path in chosen if not is_text(path)]
+    stems: dict[str, str] = {}
+    for path in chosen:
+        if (twin := stems.setdefault(stem(path), path)) != path:
+            raise UsageError(
+                f"{spec} has both {relative[twin]} and {relative[path]}, which may be the same "
+                "rows twice; remove one, or name the files that you mean"
+            )
     if not chosen:
         raise UsageError(
             f"{spec} has no data files; check the path, or name .jsonl, .json, .csv, .tsv, "

@@ -11,23 +11,23 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from tqdm import tqdm
-
 from data import Example, Sample
 from infra import shapes
 from infra.errors import UsageError, notify
 from infra.examples import Recipe, make_example
 from infra.files import LocalFile
+from infra.progress import progress
 from infra.readers import read_rows
 from infra.sources import DataFile
 from infra.tasks import describe
 from infra.token_cache import Summary, cached, to_json, to_record
 from infra.tokenizer import Tokenizer
+from infra.urls import redact
 
 # Forks edit these, and must not be served the tokens of the code before the edit.
 _CODE = (
-    *("decoding", "json_rows", "tables", "readers", "messages", "shapes"),
-    *("chat", "tokenizer", "encode", "examples", "tokenised"),
+    *("decoding", "json_rows", "tables", "readers", "limits", "messages", "shapes"),
+    *("chat", "tokenizer", "tokenizer_backends", "encode", "examples", "tokenised"),
 )
 
 _LONG_JOB = 5000  # rows; from here on, counting the rest for a time estimate pays
@@ -45,6 +45,9 @@ class Source:
     task: ModuleType | None
     files: list[DataFile] = field(default_factory=list)
     split: str = "train"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", redact(self.name))  # it goes into messages
 
 
 class Tokenised:
@@ -196,8 +199,7 @@ def _open(
 
 def _progress(source: Source, rows: Callable[[], Rows], limit: int | None) -> Rows:
     countable = limit is None and all(isinstance(file, LocalFile) for file in source.files)
-    title = f"Tokenising {source.name}"
-    with tqdm(desc=title, total=limit, unit=" rows", delay=2, mininterval=1, leave=False) as bar:
+    with progress(f"Tokenising {source.name}", total=limit, unit=" rows") as bar:
         for done, row in enumerate(rows()):
             if done == _LONG_JOB and countable:
                 bar.total = sum(1 for _ in rows())

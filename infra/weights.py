@@ -20,6 +20,8 @@ from infra.compute import Compute
 from infra.errors import UsageError, notify
 from infra.hf_config import raw_config, read_config
 from infra.hub import ModelFiles
+from infra.progress import progress
+from infra.urls import redact
 from model import Config, Transformer
 
 _EMBEDDING, _LM_HEAD, _SCORE = "embed_tokens.weight", "lm_head.weight", "score.weight"
@@ -78,7 +80,7 @@ def load_scalar(
 def fingerprint(name: str) -> str:
     """A digest of the architecture and of every weight, the same on any machine."""
     digest = hashlib.sha256(json.dumps(raw_config(name), sort_keys=True).encode())
-    for key, stored in sorted(_tensors(name).items()):
+    for key, stored in progress(f"Hashing {redact(name)}", sorted(_tensors(name).items())):
         content = stored.read().contiguous().flatten().view(torch.uint8).numpy()
         checksum = zlib.crc32(content.data)  # a cryptographic hash would hold up a 7B start
         digest.update(f"{key}{stored.shape}{checksum}".encode())

@@ -85,3 +85,8 @@ def saved(run, kind="checkpoints"):
 def contents(folder):
     files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
     return {path.relative_to(folder): path.read_bytes() for path in files}
+
+
+def result(run):
+    """The outcome but for the exports, where a run that was extended keeps its earlier end."""
+    return {k: v for k, v in kills.outcome(run).items() if not k.startswith("exports")}

@@ -147,7 +147,7 @@ def _launch(script, main, monkeypatch):
     launch(main, importlib.import_module(script).Args, script, "sentiment")
 
 
-@pytest.mark.parametrize("script", ["ppo", "sft"])
+@pytest.mark.parametrize("script", ["ppo", "dpo"])
 @pytest.mark.parametrize("kind", ["torch", "python", "gpu"])
 def test_running_out_of_memory_names_the_scripts_flags_that_help(script, kind, monkeypatch, capsys):
     def main(args):
@@ -159,7 +159,9 @@ def test_running_out_of_memory_names_the_scripts_flags_that_help(script, kind, m
         _launch(script, main, monkeypatch)
     message = capsys.readouterr().err
     assert "out of memory. Lower --micro-batch-tokens" in message
-    assert ("--max-new-tokens" in message) == (script == "ppo")
+    resumable, _, rest = message.partition("error")[2].partition("works with --resume")
+    assert ("--precompute-ref" in resumable) == (script == "dpo") and "--max-" not in resumable
+    assert ("--max-new-tokens" in rest) == (script == "ppo")
 
 
 def test_a_bug_keeps_its_traceback(monkeypatch):

@@ -336,6 +336,15 @@ def test_the_cache_and_the_fingerprint_follow_content_tokenizer_and_task(load, f
     assert splits[0] != splits[1]
 
 
+@pytest.mark.parametrize("module", ["limits", "tokenizer_backends"])
+def test_the_cache_follows_the_code_that_tokenises(load, calls, monkeypatch, module):
+    load(numbered(1))
+    real = tokenised._hash_file
+    monkeypatch.setattr(tokenised, "_hash_file", lambda p: "new" if p.stem == module else real(p))
+    load(numbered(1))
+    assert len(calls) == 2
+
+
 def test_a_task_that_reads_a_file_is_not_served_stale_rows(load):
     task = write(
         "t.py", "import pathlib\nrows = lambda _: [{'text': pathlib.Path('x').read_text()}]"

@@ -208,7 +208,7 @@ def test_a_broken_download_is_reported_and_not_kept(tmp_path, monkeypatch):
     store, root = fsspec.filesystem("memory"), f"/{tmp_path.name}"
     store.pipe(f"{root}/config.json", CONFIG)
 
-    def get_half(self, remote, local):
+    def get_half(self, remote, local, callback):
         with open(local, "wb") as file:
             file.write(CONFIG[:9])
         raise ConnectionResetError("reset")
@@ -221,4 +221,4 @@ def test_a_broken_download_is_reported_and_not_kept(tmp_path, monkeypatch):
 
 def test_a_wrong_url_is_refused():
     assert "no such folder" in refusal("memory://nowhere/at/all")
-    assert "protocol" in refusal("s4://bucket/model")
+    assert "Protocol not known" in refusal("s4://bucket/model")

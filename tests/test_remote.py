@@ -4,13 +4,13 @@ from pathlib import Path
 
 import fsspec
 import pytest
-from runs import before_call, raising, saved, train  # noqa: F401
+from runs import before_call, contents, raising, result, saved, train  # noqa: F401
 from s3 import s3  # noqa: F401
 
 from bench.kills import outcome
 from infra.errors import UsageError
 from infra.remote import Remote
-from infra.report import Report
+from infra.trackers import Trackers
 
 
 def fetched(url):
@@ -22,13 +22,16 @@ def fetched(url):
 
 def test_a_run_at_a_url_resumes_on_an_empty_machine_under_one_name(train, s3, monkeypatch):
     whole, identities = train("dpo", "whole", "--steps 3"), []
-    monkeypatch.setattr(Report, "track", lambda self, _, *identity: identities.append(identity[:2]))
+    monkeypatch.setattr(
+        Trackers, "start", lambda self, _, *identity: identities.append(identity[:2])
+    )
     train("dpo", f"{s3}/mine", "--steps 2 --keep 1 --resume")
     shutil.rmtree("runs")
     assert "already holds a run" in train.fails("dpo", f"{s3}/mine", "--steps 3")
     train("dpo", f"{s3}/mine", "--steps 3 --keep 1 --resume")
     assert "Resuming from" in train.capsys.readouterr().err
-    assert outcome(fetched(f"{s3}/mine")) == outcome(whole) and saved(Path("fetched")) == [3]
+    assert result(fetched(f"{s3}/mine")) == outcome(whole) and saved(Path("fetched")) == [3]
+    assert saved(Path("fetched"), "exports") == [2]
     assert identities[0] == identities[1] and identities[0][0] == "mine"
 
     local = train("sft", "local", "--steps 1 --model whole/final")
@@ -78,5 +81,26 @@ def test_resume_takes_the_newer_copy_and_its_best_model(train, local):
     train("sft", "run", f"--steps 2 {flags} --upload-to copy")
     train("sft", "run", f"--steps 3 {flags}").rename("newer")
     train.capsys.readouterr()
-    assert outcome(train("sft", local, f"--steps 4 {flags} --upload-to copy")) == outcome(whole)
+    assert result(train("sft", local, f"--steps 4 {flags} --upload-to copy")) == outcome(whole)
     assert f"step-00000{3 if local == 'newer' else 2}." in train.capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flags", ["", "--resume"])
+@pytest.mark.parametrize("name", ["checkpoints/step-5", "final", "best/step-5", "exports/step-1"])
+def test_a_place_with_folders_of_someone_elses_is_refused(train, name, flags):
+    Path("theirs", name).mkdir(parents=True)
+    Path("theirs", name, "config.json").write_text("{}")
+    assert "not a run's" in train.fails("sft", "run", f"--steps 1 --upload-to theirs {flags}")
+    assert "another --out-dir" in train.fails("sft", "theirs", f"--steps 1 {flags}")
+    assert contents(Path("theirs")) == {Path(name, "config.json"): b"{}"}
+
+
+def test_a_checkpoint_whose_upload_failed_is_found_by_the_next_start(train, monkeypatch):
+    url = f"file://{train.folder}/copy"
+    with monkeypatch.context() as patch:
+        patch.setattr(Remote, "_put_folder", raising(ConnectionError("reset")))
+        train.fails("sft", url, "--steps 2 --resume")
+    train("sft", url, "--steps 2 --resume")
+    [folder] = Path("runs").glob("*")
+    assert f"Resuming from {folder}/checkpoints/step-000002" in train.capsys.readouterr().err
+    assert folder.name.startswith("copy-") and saved(Path("copy")) == [2]

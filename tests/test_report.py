@@ -10,7 +10,7 @@ import torch
 from runs import raising, train  # noqa: F401
 from scripts import evaluations, steps, write_lines
 
-from infra import report
+from infra import trackers
 from infra.stats import Stats
 from tools import plot
 
@@ -49,7 +49,7 @@ def test_a_mean_is_over_elements_and_none_where_it_is_not_a_number():
 def test_tensorboard_shows_each_step_once_across_a_resume(train):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    flags = "--tracker tensorboard --run-name mine --save-every 1 --resume"
+    flags = "--tracker tensorboard --run-name mine --save-every 1 --eval-every 1 --resume"
     run = train("sft", "run", f"--steps 2 {flags}")
     (run / "checkpoints/step-000002").rename("lost")
     for file in run.glob("tensorboard/mine/*"):  # files are read in the order of their names
@@ -59,6 +59,7 @@ def test_tensorboard_shows_each_step_once_across_a_resume(train):
     events.Reload()
     shown = [(event.step, pytest.approx(event.value)) for event in events.Scalars("loss")]
     assert shown == [(line["step"], line["loss"]) for line in steps(run)]
+    assert [event.step for event in events.Scalars("eval/loss")] == [0, 1, 2, 3]
 
 
 def test_wandb_gets_the_flags_and_every_metric(train, monkeypatch):
@@ -71,11 +72,13 @@ def test_wandb_gets_the_flags_and_every_metric(train, monkeypatch):
     import wandb
     from wandb.proto.wandb_internal_pb2 import Record
 
+    secret = "--system-prompt http://me:hunter2@127.0.0.1"
     try:
-        run = train("sft", "run", "--steps 2 --tracker wandb --run-name mine")
+        run = train("sft", "run", f"--steps 2 --tracker wandb --run-name mine {secret}")
     finally:
         wandb.teardown()
     content = next(run.glob("wandb/offline-*/*.wandb")).read_bytes()
+    assert b"hunter2" not in content
     records = [Record.FromString(data) for data in _leveldb_records(content)]
     started = next(record.run for record in records if record.HasField("run"))
     assert (started.project, started.display_name) == ("plainrlhf", "mine")
@@ -105,15 +108,15 @@ def _leveldb_records(content):
 @pytest.mark.parametrize("failing", ["start", "log", "close"])
 def test_a_failing_tracker_never_ends_a_run(train, monkeypatch, capsys, failing):
     for method in ("start", "log", "close"):
-        monkeypatch.setattr(report._Wandb, method, lambda *args: None)
-    monkeypatch.setattr(report._Wandb, failing, raising(RuntimeError("quota")))
+        monkeypatch.setattr(trackers._Wandb, method, lambda *args: None)
+    monkeypatch.setattr(trackers._Wandb, failing, raising(RuntimeError("quota")))
     assert len(steps(train("sft", "run", "--steps 2 --tracker wandb"))) == 2
     assert capsys.readouterr().err.count("wandb failed (quota)") == 1
 
 
 def test_a_missing_tracker_is_refused_at_once(train, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
-    assert "pip install '.[wandb]'" in train.fails("sft", "run", "--tracker wandb")
+    assert "pip install -e '.[wandb]'" in train.fails("sft", "run", "--tracker wandb")
 
 
 LINES = [

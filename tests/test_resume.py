@@ -10,14 +10,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from runs import before_call, contents, raising, saved, train  # noqa: F401
+from runs import before_call, contents, raising, result, saved, train  # noqa: F401
 from safetensors.torch import load_file, save_file
 from scripts import ROOT, steps
 from tiny import edit_json
 
 import ppo
 from bench.kills import outcome
-from infra import checkpoint, report
+from infra import checkpoint, reference, report
 from infra.run import Run
 from infra.run_folder import RunFolder
 from infra.sampler import Sampler
@@ -37,7 +37,7 @@ def test_killed_runs_of_all_five_scripts_end_bit_identical():
 def test_resuming_at_an_epochs_end_skips_no_data(train, script):
     whole = train(script, "whole", "--epochs 2")
     assert saved(train(script, "run", "--epochs 1")) == [4]
-    assert outcome(train(script, "run", "--epochs 2 --resume")) == outcome(whole)
+    assert result(train(script, "run", "--epochs 2 --resume")) == outcome(whole)
 
 
 @pytest.mark.parametrize("start", ["", "--from-scratch"])
@@ -45,7 +45,7 @@ def test_raising_steps_goes_on_with_the_critic_and_the_reference_of_step_0(train
     whole = train("ppo", "whole", f"--steps 3 {start}")
     train("ppo", "run", f"--steps 2 {start}")
     run = train("ppo", "run", f"--steps 3 --resume {start}")
-    assert outcome(run) == outcome(whole)
+    assert result(run) == outcome(whole)
     assert abs(steps(run)[0]["kl"]) < 1e-5 and abs(steps(run)[2]["kl"]) > 1e-4
 
 
@@ -84,6 +84,78 @@ def test_a_changed_reference_or_changed_data_is_refused(train):
     data = Path("inputs/pairs.jsonl")
     data.write_text(data.read_text().replace("?", "!"))
     assert "data has changed" in train.fails("dpo", "run", "--steps 2 --resume")
+
+
+def test_data_may_move_once_a_checkpoint_vouches_for_it(train):
+    whole, moved = train("sft", "whole", "--steps 2"), "--steps 2 --resume --data moved.jsonl"
+    train("sft", "run", "--steps 1")
+    train("sft", "unsaved", "--steps 0")
+    rows = Path("inputs/answers.jsonl").read_text()
+    Path("moved.jsonl").write_text(rows.replace("+", "-"))
+    assert "training data has changed" in train.fails("sft", "run", moved)
+    Path("moved.jsonl").write_text(rows)
+    assert "--data was" in train.fails("sft", "unsaved", moved)
+    assert result(train("sft", "run", moved)) == outcome(whole)
+
+
+@pytest.mark.parametrize("flag", ["--reward", "--process-reward"])
+def test_a_changed_reward_model_is_refused(train, flag):
+    file = train("rm", "judge", "--steps 1") / "final/model.safetensors"
+    flags = f"{flag} judge/final --resume --steps"
+    train("ppo", "run", f"{flags} 1")
+    train("ppo", "run", f"{flags} 2")
+    save_file({name: tensor * 2 for name, tensor in load_file(file).items()}, file)
+    assert "reward model judge/final has changed" in train.fails("ppo", "run", f"{flags} 3")
+
+
+def test_a_changed_reward_file_is_taken_aloud(train, capsys):
+    train("grpo", "run", "--steps 1")
+    train("grpo", "run", "--steps 2 --resume")
+    assert "has changed" not in capsys.readouterr().err
+    with open("inputs/noisy.py", "a") as file:
+        file.write("# mended\n")
+    assert len(steps(train("grpo", "run", "--steps 3 --resume"))) == 3
+    assert "noisy.py has changed" in capsys.readouterr().err
+
+
+def test_precomputing_the_reference_can_begin_on_resuming(train):
+    whole = train("dpo", "whole", "--steps 3")
+    train("dpo", "run", "--steps 1")
+    run = train("dpo", "run", "--steps 3 --resume --precompute-ref --cache-dir cache")
+    assert result(run) == outcome(whole)
+
+
+@pytest.mark.parametrize("ending", ["SIGTERM", "kill"])
+def test_a_reference_pass_that_is_cut_short_keeps_its_rows(train, monkeypatch, ending):
+    def known_rows():
+        [file] = Path("cache").glob("reference-*")
+        return int(load_file(file)["logp"].isfinite().all(dim=1).sum())
+
+    def end():
+        if ending == "kill":  # it would leave what is on disk now
+            assert known_rows() == 4
+        assert callable(signal.getsignal(signal.SIGTERM))
+        signal.raise_signal(signal.SIGTERM)
+
+    flags = "--steps 2 --precompute-ref --resume --cache-dir"
+    whole = train("dpo", "whole", f"{flags} other")
+    monkeypatch.setattr(reference, "_SAVE_SECONDS", 0 if ending == "kill" else 999)
+    before_call(monkeypatch, reference, "micro_batches", 3, end)
+    train.fails("dpo", "run", f"{flags} cache", status=143)
+    assert known_rows() == 4
+    assert outcome(train("dpo", "run", f"{flags} cache")) == outcome(whole)
+
+
+@pytest.mark.parametrize(
+    ("flags", "step"), [("", 2), ("--eval-every 1 --patience 9 --min-delta 99", 0)]
+)
+def test_extending_a_run_moves_its_old_end_to_the_exports(train, monkeypatch, flags, step):
+    flags += " --resume --upload-to copy"
+    old = contents(train("sft", "run", f"--steps 2 {flags}") / "final")
+    before_call(monkeypatch, Run, "_save", 1, raising(OSError(errno.ENOSPC, "full")))
+    train.fails("sft", "run", f"--steps 3 {flags}")
+    for place in (Path("run"), Path("copy")):
+        assert not (place / "final").exists() and contents(place / f"exports/step-{step:06}") == old
 
 
 # Where a signal arrives, at which call, and the step that it leaves saved.
@@ -180,7 +252,7 @@ def test_a_full_disk_gives_one_message_and_leaves_the_checkpoint_whole(train, mo
     assert "disk" in message and "--resume" in message
     assert ("could not be written" in message) == (write == "checkpoint")
     assert contents(Path("run/checkpoints")) == before
-    assert outcome(train("sft", "run", f"--steps 3 {flags}")) == outcome(whole)
+    assert result(train("sft", "run", f"--steps 3 {flags}")) == result(whole)
 
 
 class _Code:
@@ -210,7 +282,7 @@ def test_a_damaged_checkpoint_is_refused_and_the_one_before_it_serves(train, dam
     assert f"{newest} cannot be loaded" in train.fails("sft", "run", "--steps 2 --resume")
     assert not Path("ran").exists()
     shutil.rmtree(newest)
-    assert outcome(train("sft", "run", "--steps 2 --resume")) == expected
+    assert result(train("sft", "run", "--steps 2 --resume")) == expected
 
 
 def test_a_checkpoint_of_a_newer_format_is_refused(train):

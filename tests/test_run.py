@@ -14,6 +14,7 @@ from scripts import evaluations, steps
 import infra.run
 from bench.kills import outcome
 from infra.optim import Optimizer
+from infra.reward_client import RewardClient
 from infra.run_folder import RunFolder
 from infra.stats import Stats
 
@@ -145,3 +146,17 @@ def test_a_runs_config_repeats_it_elsewhere_or_resumes_it(train):
     assert outcome(next(Path("runs").iterdir())) == outcome(first)
     scripts.run("ppo", "--config first/config.json --resume --steps 3")
     assert len(steps(first)) == 3
+
+
+def test_secrets_in_urls_are_neither_recorded_nor_compared(train, monkeypatch, capsys):
+    monkeypatch.setattr(RewardClient, "__call__", lambda self, batch: [1.0] * len(batch))
+    reward = "--reward http://me:{0}@127.0.0.1/a?key={0}".format
+    run = train("ppo", "run", f"--steps 1 --upload-to copy {reward('hunter2')}")
+    assert json.loads((run / "config.json").read_text())["reward"] == ["http://***@127.0.0.1/a?***"]
+    with pytest.raises(SystemExit, match="2"):
+        scripts.run("ppo", "--config run/config.json")
+    assert "give --reward again" in capsys.readouterr().err
+    scripts.run("ppo", "--config run/config.json --resume --steps 2", reward("hunter3"))
+    message = train.fails("ppo", "run", f"--resume {reward('hunter4').replace('/a', '/b')}")
+    assert "--reward was" in message and "hunter" not in message
+    assert not any(b"hunter" in content for content in contents(train.folder).values())

@@ -113,6 +113,20 @@ def test_a_folder_gives_its_data_sorted_and_says_what_else_it_skips(capsys):
     assert capsys.readouterr().err == "d: skipped 1 file(s) that are not named as data: photo.png\n"
 
 
+def test_text_beside_other_data_is_skipped_aloud_unless_it_is_named(capsys):
+    create("d/train.jsonl", "d/notes.txt", "e/a.txt")
+    assert prompts("d") == ["d/train.jsonl"] and "notes.txt" in capsys.readouterr().err
+    assert prompts("d/*.txt") == ["d/notes.txt"] and prompts("e") == ["e/a.txt"]
+
+
+@pytest.mark.parametrize("twin", ["train.jsonl.gz", "train.parquet"])
+@pytest.mark.parametrize("spec", ["d", "d/train*"])
+def test_one_name_in_two_formats_is_refused(twin, spec):
+    create("d/train.jsonl", f"d/{twin}")
+    with pytest.raises(UsageError, match=f"both train.jsonl and {twin}"):
+        resolve(spec)
+
+
 def test_a_folder_that_mixes_splits_says_so(capsys):
     create("d/train.jsonl", "d/test.jsonl")
     resolve("d")

@@ -3,7 +3,8 @@
     python -m bench.gpu
 
 Shapes are Llama 3.1 8B's, with 4 of its 32 layers. Liger and Cut Cross-Entropy are timed if they
-are installed. Exits with status 1 if a test or one of our own rows fails.
+are installed. Exits with status 1 if a test or one of our own rows fails; only plain logits and
+tiles other than the default may run out of resources.
 """
 
 import functools
@@ -30,6 +31,7 @@ from model import Config, KVCache, Sampling, Transformer, generate, tree_attenti
 
 _TESTS = ["kernels_logprobs", "kernels_decode", "kernels_select", "gpu_path"]
 _PEERS = {"Liger": "liger_kernel", "Cut Cross-Entropy": "cut_cross_entropy"}
+_MAY_NOT_FIT = ("plain logits", "Triton with ")  # no run depends on these
 _Cases = Iterator[tuple[str, str, Callable[[], object]]]  # work, implementation, one run
 
 
@@ -93,7 +95,7 @@ def _head(s: _Setup) -> _Cases:
 
         for tile in TILES:
             kernel = functools.partial(triton_logprobs, tile=tile)
-            name = "Triton" if tile == TILES[0] else f"Triton, {tile}"
+            name = "Triton" if tile == TILES[0] else f"Triton with {tile}"
             yield work, name, functools.partial(run, kernel)
         yield work, "Liger", liger
         yield work, "Cut Cross-Entropy", cut
@@ -212,7 +214,8 @@ def main(args: Args) -> None:
                     print(f"{name}: {error}", file=sys.stderr)
                     cells = f"failed: {type(error).__name__} | |"
                     too_big = type(error).__name__ in ("OutOfResources", "OutOfMemoryError")
-                    failed |= name not in _PEERS and not too_big
+                    excused = name in _PEERS or (too_big and name.startswith(_MAY_NOT_FIT))
+                    failed |= not excused
             print(f"| {work} | {name} | {cells} |", flush=True)
     if failed:
         sys.exit(1)

@@ -1,16 +1,24 @@
 """FlexAttention, --compile and the graphed decode step, as far as a CPU can show; then on a GPU."""
 
+import contextlib
 import copy
 import functools
 import random
 
 import pytest
 import torch
+from runs import saved, train  # noqa: F401
+from safetensors.torch import load_file
+from scripts import steps
+from tiny import edit_json
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import dpo
 import grpo
+import ppo
+import rm
+import sft
 from bench import gpu as bench
 from data import Example, Sample, pack
 from infra import compiled, fast_paths, flex
@@ -280,6 +288,22 @@ def test_the_block_mask_and_the_updates_of_dpo_and_grpo_leave_no_tensor_on_the_c
     grpo.update(meta_model, optimizer, batch, grpo.Args(group_size=2), Stats())
 
 
+def test_the_updates_of_ppo_sft_and_rm_leave_no_tensor_on_the_cpu(meta_model, monkeypatch):
+    samples = [Sample([1, 2, 3], [4, 5, 6]), Sample([1, 2, 3], [7, 8, 9])]
+    pair = Example(0, {}, [1, 2, 3], samples, [1.0, 0.0])
+    labelled = Example(0, {}, [1, 2, 3], samples[:1], [1.0], [3])
+    sft.run_rows(meta_model, [labelled], sft.Args(), Stats())
+    rm.run_rows(meta_model, [pair], rm.Args(), Stats())
+    rm.run_rows(meta_model, [labelled], rm.Args(every_token=True), Stats())
+    assert meta_model.lm_head.weight.grad.is_meta and meta_model.score.weight.grad.is_meta
+
+    optimizer, zeros = Optimizer(meta_model, OptimArgs(), 1), torch.zeros(6, device="meta")
+    monkeypatch.setattr(optimizer, "step", dict)
+    monkeypatch.setattr(torch.Tensor, "repeat_interleave", lambda x, _: x.repeat(3))
+    batch = ppo.Rollout(samples, zeros[:2].long(), zeros, zeros, zeros, zeros)
+    ppo.update(meta_model, meta_model, optimizer, batch, ppo.Args(), Stats())
+
+
 # Checks at start
 
 
@@ -349,7 +373,37 @@ def test_the_benchmark_fills_its_table_on_a_cpu(graphs, capsys):
     assert "failed" not in table
 
 
+@pytest.mark.parametrize(
+    "name", ["plain logits", "Triton with a tile", "Triton", "Triton, eager", "FlexAttention"]
+)
+def test_the_benchmark_fails_if_what_runs_depend_on_does_not_fit(monkeypatch, name):
+    def too_big():
+        raise torch.OutOfMemoryError
+
+    for cases in ("_head", "_decode_attention", "_generation", "_update"):
+        monkeypatch.setattr(bench, cases, lambda setup: [("Work", name, too_big)])
+    excused = name in ("plain logits", "Triton with a tile")
+    with contextlib.nullcontext() if excused else pytest.raises(SystemExit, match="1"):
+        bench.main(bench.Args(smoke=True))
+
+
 # On a GPU
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("script", ["ppo", "grpo", "dpo", "sft", "rm"])
+def test_every_script_trains_resumes_and_exports(train, capsys, script, device):  # noqa: F811
+    edit_json(train.folder / "inputs/blank/config.json", hidden_size=64)  # for FlexAttention
+    flags = f"--model inputs/blank --from-scratch --device {device} --resume"
+    train(script, "run", f"{flags} --steps 2")
+    run = train(script, "run", f"{flags} --steps 3")
+    said = capsys.readouterr().err
+    assert "Resuming from" in said and "falling back" not in said
+    assert [line["step"] for line in steps(run)] == [1, 2, 3] and saved(run) == [2, 3]
+    assert all(line["grad_norm"] is not None for line in steps(run))
+    old, new = (load_file(run / x / "model.safetensors") for x in ("exports/step-000002", "final"))
+    assert all(x.isfinite().all() for x in new.values())
+    assert any(not torch.equal(old[name], new[name]) for name in new)
 
 
 @needs_gpu

@@ -32,7 +32,8 @@ class OptimArgs:
     adam_eps: Positive = 1e-8  # Added to Adam's denominator.
 
     def __post_init__(self) -> None:
-        require(self.min_lr <= self.lr, "--min-lr must be at most --lr")
+        fits = self.min_lr <= max(self.lr, 0)  # a negative --lr has a message of its own
+        require(fits, "--min-lr must be at most --lr")
         whole = self.warmup < 1 or self.warmup % 1 == 0
         require(whole, "--warmup is a share of the run below 1, or a whole number of steps")
         late = self.decay_steps is None or self.decay_steps > self.warmup

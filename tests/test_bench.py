@@ -65,12 +65,14 @@ def test_our_side_runs_and_reuses_the_peers_figures(tiny_lm, tmp_path, capsys, m
     monkeypatch.setattr(compare, "matmul_rate", lambda *_: 1e11)
     peer = Result(9.0, 1.0, [5.0] * 2, [{"update": 4.0}] * 2, [WORKLOADS["dpo"].lengths] * 2, "")
     earlier = {"model": str(tiny_lm), "machine": machine(), "date": "2001-02-03"}
+    earlier["matmul_rate"] = 2e11
     old, new = tmp_path / "old.json", tmp_path / "new.json"
     old.write_text(json.dumps(earlier | {"results": {"dpo": {"trl": [asdict(peer)]}}}))
     work = ("dpo", "ppo", "grpo-long")
     compare.main(compare.Args(work, str(tiny_lm), 2, 1, "ours", reuse=(old,), out=new), [])
 
-    assert "| dpo | TRL (reused from 2001-02-03) | 5.00 |" in capsys.readouterr().out
+    out = capsys.readouterr().out
+    assert "| dpo | TRL (reused from 2001-02-03) | 5.00 |" in out and "200 GFLOP/s" in out
     ours = {k: sides["ours"][0] for k, sides in json.loads(new.read_text())["results"].items()}
     assert set(ours["ppo"]["phases"][1]) >= {"generate", "reference", "reward", "critic", "update"}
     uneven = [n for step in ours["grpo-long"]["lengths"] for _, group in step for n in group]
@@ -91,7 +93,7 @@ def test_tables_leave_out_the_first_step(tiny_lm):
         return [Result(startup, memory, seconds, phases, [WORKLOADS["grpo"].lengths] * 3, "")]
 
     results = {"grpo": {"ours": run([99, 1, 3], 1, 2), "trl": run([99, 7, 9], 4, 4)}}
-    row = "| grpo | TRL | 8.00 | 7.00-9.00 (2) | 4.00 | 4.0 | 4.00x | 0.25x | 0.50x |"
+    row = "| grpo | TRL | 8.00 | 7.00-9.00 (2) | 4.00 | 4.0 / 103.0 | 4.00x | 0.25x | 0.50x |"
     assert row in comparison(results, read_config(tiny_lm), 1e9)
 
 

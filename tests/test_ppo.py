@@ -226,7 +226,7 @@ class Naive:
             s["kl"] = [KL[f["kl_estimator"]](d) for d in gaps.tolist()]
             log["entropy"] += s["entropy"].tolist()
             log["response_len"].append(len(s["response_ids"]))
-            if self.beta:
+            if self.beta and s["reward"] is not None:
                 log["kl"] += s["kl"]
         log["reward"] += [s["reward"] for s in scored]
 
@@ -263,8 +263,8 @@ class Naive:
 
         if f["kl_target"]:
             log["kl_coeff"].append(self.beta)
-            error = statistics.fmean(sum(s["kl"]) for s in batch) / f["kl_target"] - 1
-            self.beta *= 1 + max(-0.2, min(0.2, error)) * len(batch) / f["kl_horizon"]
+            error = statistics.fmean(sum(s["kl"]) for s in scored) / f["kl_target"] - 1
+            self.beta *= 1 + max(-0.2, min(0.2, error)) * len(scored) / f["kl_horizon"]
 
     def update(self, minibatch, log):
         f, terms = self.f, []
@@ -300,8 +300,9 @@ class Naive:
             batch, log = [s for s in samples(out) if s["step"] == line["step"]], defaultdict(list)
             assert len(batch) == self.f["batch_size"] * self.f["group_size"]
             self.rollout(batch, log)
+            batch = [s for s in batch if s["reward"] is not None]
             for _ in range(self.f["update_epochs"]):
-                left = {i for i, s in enumerate(batch) if s["reward"] is not None}
+                left = set(range(len(batch)))
                 while left:
                     rows = set(next(minibatches) if minibatches else left)
                     assert rows <= left

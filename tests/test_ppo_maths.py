@@ -112,6 +112,7 @@ def test_entropy_rewards(mode, wanted):
     ],
 )
 def test_process_rewards_are_paid_at_each_steps_end_or_all_at_the_last(flags, steps, total):
+    flags = flags | {"process_reward": "a model"}
     logits, ends = tensor([0.9, 0.6, 0.8]).logit(), [2, 3, 5]
     close(ppo.process_reward(ends, logits, ppo.Args(**flags)), [0, *steps[:2], 0, steps[2]])
     terminal = ppo.Args(process_mode="terminal", **flags)

@@ -18,12 +18,12 @@ from tasks.arithmetic import rows
 
 
 @torch.no_grad()
-def forced_accuracy(name: str) -> float:
-    """The chance of writing the answer's digits and then no further digit, at temperature 1."""
+def forced_accuracy(name: str) -> tuple[float, float]:
+    """How often the answer's digits and no more are written: at temperature 1, and greedily."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     digits = [i for token, i in tokenizer.get_vocab().items() if token[0].isdigit()]
-    chances = []
+    chances, greedy = [], []
     for row in rows("eval"):
         chat = tokenizer.apply_chat_template(
             row["prompt"], add_generation_prompt=True, tokenize=False
@@ -34,7 +34,9 @@ def forced_accuracy(name: str) -> float:
         probs = output.logits[0].softmax(dim=-1)
         right = probs[range(len(ids) - start), ids[start:]].prod()
         chances.append(right * (1 - probs[-1, digits].sum()))
-    return torch.stack(chances).mean().item()
+        *best, after = probs.argmax(dim=-1).tolist()
+        greedy.append(best == ids[start:] and after not in digits)
+    return torch.stack(chances).mean().item(), sum(greedy) / len(greedy)
 
 
 def main(run: Path, /) -> None:
@@ -47,11 +49,12 @@ def main(run: Path, /) -> None:
         formed = [
             s for s in held if s["response_ids"][-1] == end and re.search(r"\d", s["response"])
         ]
+        sampled, greedy = forced_accuracy(model)
         print(
             f"step {step}: {sum(s['reward'] for s in held) / len(held):.1%} right; "
             f"{len(formed) / len(held):.1%} end with a number in them, and of those "
             f"{sum(s['reward'] for s in formed) / max(len(formed), 1):.1%} are right; "
-            f"{forced_accuracy(model):.1%} right when the format is given"
+            f"given the format, {sampled:.1%} are right, or {greedy:.1%} greedily"
         )
 
 

@@ -128,7 +128,8 @@ def _resolve(
             return short, _function(spec, module, name)
     if not spec or "/" not in spec and not Path(spec).expanduser().is_dir():
         raise UsageError(f"--reward {spec} is unknown; give {_choices()}")
-    return Path(spec).name or "model", RewardModel(spec, tokenizer, compute)
+    folder = Path(spec).parent if Path(spec).name == "final" else Path(spec)  # a run's export
+    return folder.name or "model", RewardModel(spec, tokenizer, compute)
 
 
 def _function(spec: str, module: ModuleType, name: str) -> RewardFunction:

@@ -50,14 +50,20 @@ def groups(prompts: int, prompt_len: int, group_size: int, new_tokens: int) -> L
 
 
 WORKLOADS = {
-    "grpo": Workload("grpo", groups(2, 128, 8, 32)),
+    # Four rows at a time, TRL is no slower than with all 16, and needs about half the memory.
+    "grpo": Workload("grpo", groups(2, 128, 8, 32), peer_micro_batch=4),
     # TRL pads a micro-batch to its longest row, so uneven rows are fastest a few at a time.
     "dpo": Workload(
         "dpo",
         [(128, [16, 64]), (128, [128, 80]), (128, [48, 112]), (128, [96, 32])],
         peer_micro_batch=1,
     ),
-    "ppo": Workload("ppo", [(32 + round(i * 32 / 15), [32]) for i in range(16)], kl_coeff=0.05),
+    "ppo": Workload(
+        "ppo",
+        [(32 + round(i * 32 / 15), [32]) for i in range(16)],
+        kl_coeff=0.05,
+        peer_micro_batch=4,
+    ),
     "grpo-long": Workload("grpo", groups(2, 32, 8, 256), stop_one_in=96, peer_micro_batch=4),
 }
 

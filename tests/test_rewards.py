@@ -388,6 +388,12 @@ def test_weights_load_once_on_first_use_and_draw_no_random_numbers(judge, tokeni
     assert list(rewards(examples, samples).parts) == ["gsm8k", "judge"] and len(loads) == 1
 
 
+def test_a_runs_export_is_logged_under_the_runs_name(judge, tokenizer, tmp_path):
+    folder = shutil.copytree(judge, tmp_path / "rm" / "final")
+    rewards = Rewards(RewardArgs((str(folder),)), tokenizer, CPU)
+    assert list(rewards(*batch("a")).parts) == ["rm"]
+
+
 def test_a_language_model_is_no_reward_model(policy, tokenizer):
     with pytest.raises(UsageError, match="score.weight"):
         Rewards(RewardArgs((str(policy),)), tokenizer, CPU)

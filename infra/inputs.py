@@ -15,7 +15,7 @@ import torch
 from data import Example, Sample
 from infra import weights
 from infra.allocator import keep_freed_memory
-from infra.dataset import Dataset, load_data
+from infra.dataset import DataArgs, Dataset, load_data
 from infra.errors import UsageError, notify
 from infra.hub import ModelFiles
 from infra.loader import Loader, preview
@@ -99,12 +99,13 @@ class Inputs:
         # What --resume must find unchanged, since checkpoints do not hold it.
         self.fingerprints = {"the training data": self.train.fingerprint}
         self.fingerprints["the held-out data"] = self.held_out.fingerprint
-        self._rewards = _reward_specs(args) if kind == "prompts" else []
+        self.reward_specs = list(rewards or _task_reward(args.data)) if kind == "prompts" else []
+        self._process_reward: str | None = getattr(args, "process_reward", None)
 
     def reward_fingerprints(self) -> tuple[dict[str, str], dict[str, str]]:
         """Those of the reward models, and of the reward functions' files. Servers have none."""
         models, files = {}, {}
-        for spec in self._rewards:
+        for spec in [*self.reward_specs, *filter(None, [self._process_reward])]:
             if spec.lower().startswith(("http://", "https://")):
                 continue
             if task := find_task(spec) or find_task(spec.rpartition(":")[0]):
@@ -143,7 +144,8 @@ class Inputs:
         return fingerprint
 
     def load_reference(self, name: str | None) -> Transformer:
-        self.check_reference(name)
+        if "the reference model" not in self.fingerprints:  # checking reads every weight
+            self.check_reference(name)
         torch.manual_seed(self.seed)
         from_scratch = self.models.from_scratch and name is None
         return weights.load_lm(name or self.models.model, self.compute, False, from_scratch)
@@ -187,11 +189,16 @@ class Inputs:
             )
 
 
-def _reward_specs(args: Any) -> list[str]:
-    """All that scores responses: --reward or else the tasks' own, and a process reward model."""
-    tasks = [args.data.task] if args.data.task else {*args.data.data, *args.data.eval_data}
-    specs = args.rewards.reward or [name for name in tasks if hasattr(find_task(name), "reward")]
-    return [*specs, *filter(None, [getattr(args, "process_reward", None)])]
+def _task_reward(data: DataArgs) -> list[str]:
+    """The task whose own reward is meant, if there is one."""
+    named = [data.task] if data.task else dict.fromkeys([*data.data, *data.eval_data])
+    tasks = [name for name in named if hasattr(find_task(name), "reward")]
+    if len(tasks) > 1:
+        raise UsageError(
+            f"{' and '.join(tasks)} each have a reward that would misjudge the other's rows; give "
+            "a --reward for all rows, or several that return None where they do not apply"
+        )
+    return tasks
 
 
 def _task_for_files(task: str | None, rewards: Sequence[str]) -> ModuleType | None:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from data import Example
-from infra.dataset import DataArgs
 from infra.errors import UsageError, notify, require
 from infra.flags import Count, NonNegative, Size
 from infra.inputs import Inputs
@@ -16,7 +15,6 @@ from infra.reward_model import StepScorer
 from infra.rewards import Rewards
 from infra.run import Run
 from infra.stats import Stats, phase
-from infra.tasks import find_task
 from kernels.cpu_linear import thin_linears
 from model import Response, Sampling, Transformer, generate
 
@@ -37,7 +35,7 @@ class SamplerArgs:
 
 
 class Sampler:
-    """Reads `sampling`, `sampler`, `rewards` and `data` from a script's `Args`."""
+    """Reads `sampling`, `sampler`, `rewards` and `compute` from a script's `Args`."""
 
     def __init__(
         self,
@@ -59,10 +57,9 @@ class Sampler:
         self._steps = None
         if process_reward:
             self._steps = StepScorer(process_reward, tokenizer, args.compute, step_separator)
-        default = [] if args.rewards.reward else _task_reward(args.data)
         self._rewards = None
-        if args.rewards.reward or default or not process_reward:
-            self._rewards = Rewards(args.rewards, tokenizer, args.compute, default)
+        if inputs.reward_specs or not process_reward:
+            self._rewards = Rewards(args.rewards, tokenizer, args.compute, inputs.reward_specs)
             for dataset in filter(len, (inputs.train, inputs.held_out)):
                 self._rewards.check(dataset[0])
         elif run.args.patience:
@@ -177,15 +174,3 @@ def _chunks(prompts: list[list[int]], size: int) -> Iterator[list[list[int]]]:
             chunk = []
         chunk.append(prompt)
     yield chunk
-
-
-def _task_reward(data: DataArgs) -> list[str]:
-    """The task whose own reward is meant, if there is one."""
-    named = [data.task] if data.task else dict.fromkeys([*data.data, *data.eval_data])
-    tasks = [name for name in named if hasattr(find_task(name), "reward")]
-    if len(tasks) > 1:
-        raise UsageError(
-            f"{' and '.join(tasks)} each have a reward that would misjudge the other's rows; give "
-            "a --reward for all rows, or several that return None where they do not apply"
-        )
-    return tasks

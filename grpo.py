@@ -228,7 +228,8 @@ def rollout(
     stopped = torch.tensor([r.stopped for r in responses], device=policy.device)
     budget, temperature = args.compute.micro_batch_tokens, args.sampling.temperature
     logp_old, logp_ref = torch.cat([r.output.logp for r in responses]), None
-    if args.ratio == "sequence" and policy.compute_dtype != torch.float32:
+    reused = args.update_epochs > 1 or (args.minibatch_size or len(responses)) < len(responses)
+    if reused and args.ratio == "sequence" and policy.compute_dtype != torch.float32:
         # In bf16, decoding and training round differently, by more than GSPO's tiny clip.
         logp_old = infer(policy, responses, budget, temperature).logp
     if reference is not None:

@@ -326,6 +326,12 @@ def test_in_bfloat16_gspo_takes_its_old_logprobs_from_a_training_pass(train):
     assert train(options).steps[0]["approx_kl"] == 0
 
 
+def test_a_single_update_makes_no_such_pass(train):
+    with mock.patch.object(grpo, "infer", wraps=grpo.infer) as infer:
+        train("--dtype bfloat16 --ratio sequence --kl-coeff 0")
+    assert not infer.called
+
+
 @pytest.mark.parametrize("options", ["--kl-coeff 0", "--steps 0"])
 def test_no_reference_is_loaded_without_a_kl_term(options, train):
     with mock.patch.object(weights, "load_lm", wraps=weights.load_lm) as load_lm:

@@ -22,6 +22,7 @@ from collections.abc import Iterator
 from contextlib import redirect_stderr
 from dataclasses import dataclass, replace
 from io import StringIO
+from itertools import product
 from pathlib import Path
 from random import Random
 from typing import Any, Literal
@@ -197,19 +198,21 @@ def measure(args: Args) -> tuple[Record, int]:
         record["runs"] = read([args.out], setting)["runs"]
     model, failed = local_model(args.model), 0
 
-    for script in args.scripts:
-        for side in (side for side in args.sides if (script, side) != ("ppo", "trl")):
-            runs = record["runs"].setdefault(script, {}).setdefault(side, {})
-            seeds = [seed for seed in dict.fromkeys(args.seeds) if str(seed) not in runs]
-            for first in range(0, len(seeds), args.parallel):
-                together = seeds[first : first + args.parallel]
-                for seed, result in run_together(script, side, together, args, model):
-                    if result is None:
-                        failed += 1
-                        continue
-                    runs[str(seed)] = result
-                    save(record, args.out)
-                    notify(f"{script}, {side}, seed {seed}: {result['held_out']}")
+    seeds = list(dict.fromkeys(args.seeds))
+    turns = [seeds[first : first + args.parallel] for first in range(0, len(seeds), args.parallel)]
+    # The sides take turns, so that a machine whose speed drifts favours neither.
+    for script, turn, side in product(args.scripts, turns, args.sides):
+        if (script, side) == ("ppo", "trl"):
+            continue
+        runs = record["runs"].setdefault(script, {}).setdefault(side, {})
+        missing = [seed for seed in turn if str(seed) not in runs]
+        for seed, result in run_together(script, side, missing, args, model):
+            if result is None:
+                failed += 1
+                continue
+            runs[str(seed)] = result
+            save(record, args.out)
+            notify(f"{script}, {side}, seed {seed}: {result['held_out']}")
     return record, failed
 
 

@@ -15,10 +15,10 @@ import torch
 import transformers
 import trl
 from datasets import Dataset
-from trl.trainer import utils
 
 Spec = dict[str, Any]
 
+_SETUP = runpy.run_path(str(Path(__file__).with_name("trl_setup.py")))
 _NAMES = {
     "loss": "loss",
     "grad_norm": "grad_norm",
@@ -47,17 +47,14 @@ class Log(transformers.TrainerCallback):
 
 
 def common_settings(spec: Spec) -> dict[str, Any]:
-    renamed = hasattr(transformers.TrainingArguments, "activation_checkpointing")
     return {
-        "activation_checkpointing" if renamed else "gradient_checkpointing": False,
-        "output_dir": "out",
+        **_SETUP["plain_settings"](),
         "seed": spec["seed"],
         "max_steps": spec["steps"],
         "use_cpu": spec["on_cpu"],
         "bf16": spec["bf16"],
         "disable_dropout": True,
-        "pad_to_multiple_of": None,  # only cuDNN's attention needs it; see `main`
-        "optim": "adamw_torch_fused",
+        "pad_to_multiple_of": None,  # only cuDNN's attention needs it; see trl_setup.py
         "learning_rate": spec["lr"],
         "lr_scheduler_type": spec["schedule"],
         "adam_beta1": spec["adam_betas"][0],
@@ -65,10 +62,7 @@ def common_settings(spec: Spec) -> dict[str, Any]:
         "adam_epsilon": spec["adam_eps"],
         "weight_decay": spec["weight_decay"],
         "max_grad_norm": spec["max_grad_norm"],
-        "save_strategy": "no",
         "logging_steps": 1,
-        "report_to": "none",
-        "disable_tqdm": True,
     }
 
 
@@ -157,14 +151,8 @@ def dpo(spec: Spec, tokenizer: Any) -> tuple[Any, Any]:
 def main() -> None:
     spec = json.loads(Path("spec.json").read_text())
     Path("run").mkdir()
-    # cuDNN's attention plans each new shape, so on an H100 TRL pads to multiples of 128 tokens.
-    # Torch's other kernels need neither the plans nor the padding.
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    if spec["on_cpu"]:  # keep the head off the prompts, as TRL does on a GPU
-        assert hasattr(utils, "_use_triton"), "this TRL has moved the switch"
-        vars(utils)["_use_triton"] = lambda device: True
-    lend = runpy.run_path(str(Path(__file__).with_name("peer_trl.py")))["lend_onednn"]
-    _lent = spec["onednn"] and lend()  # so that the time axis compares trainers, not libraries
+    # So that the time axis compares trainers, not libraries.
+    _lent = _SETUP["lend_savings"](head_skip=spec["on_cpu"], onednn=spec["onednn"])
     tokenizer = transformers.AutoTokenizer.from_pretrained(spec["model"])
     trainer, evaluate = {"grpo": grpo, "dpo": dpo}[spec["script"]](spec, tokenizer)
     versions = ", ".join(f"{name} {version(name)}" for name in ("trl", "transformers"))

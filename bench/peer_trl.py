@@ -24,6 +24,8 @@ from torch import Tensor, nn
 
 Spec = dict[str, Any]
 
+_SETUP = runpy.run_path(str(Path(__file__).with_name("trl_setup.py")))
+
 
 def now() -> float:
     if torch.cuda.is_initialized():
@@ -77,21 +79,15 @@ class Stopwatch(transformers.TrainerCallback):
 
 
 def common_settings(spec: Spec) -> dict[str, Any]:
-    renamed = hasattr(transformers.TrainingArguments, "activation_checkpointing")
     return {
-        "activation_checkpointing" if renamed else "gradient_checkpointing": False,
-        "output_dir": "out",
+        **_SETUP["plain_settings"](),
         "per_device_train_batch_size": spec["micro_batch"],
         "gradient_accumulation_steps": spec["batch"] // spec["micro_batch"],
         "bf16": spec["bf16"],
         "use_cpu": not torch.cuda.is_available(),
-        "optim": "adamw_torch_fused",
         "learning_rate": spec["lr"],
         "lr_scheduler_type": "constant",
-        "save_strategy": "no",
         "logging_strategy": "no",
-        "report_to": "none",
-        "disable_tqdm": True,
     } | spec["options"]
 
 
@@ -229,35 +225,9 @@ def ppo(spec: Spec, tokenizer: Any, watch: Stopwatch) -> Any:
     return trainer
 
 
-def lend_onednn() -> torch.library.Library:
-    """Send all plain matrix products the way that ours go, for as long as the result is held."""
-    onednn = runpy.run_path(str(Path(__file__).parents[1] / "kernels" / "onednn.py"))
-
-    def mm(a: Tensor, b: Tensor) -> Tensor:
-        if onednn["takes"](a, b):
-            return onednn["product"](a, b.T)
-        return torch.addmm(a.new_zeros(()), a, b)
-
-    def addmm_(out: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
-        return (out if beta == 1 else out.mul_(beta)).add_(mm(a, b), alpha=alpha)
-
-    library = torch.library.Library("aten", "IMPL")
-    library.impl("mm", mm, "CPU")
-    library.impl("mm.out", lambda a, b, out: out.copy_(mm(a, b)), "CPU")  # these two: TRL's head
-    library.impl("addmm_", addmm_, "CPU")
-    return library
-
-
 def main() -> None:
     spec, watch = json.loads(Path("spec.json").read_text()), Stopwatch()
-    torch.backends.cuda.enable_cudnn_sdp(False)  # as for us; TRL then need not pad to 128 tokens
-    _lent = spec["onednn"] and lend_onednn()
-    if spec["head_skip"]:
-        from trl.trainer import utils
-
-        # Here the name only picks the positions that the head scores; the kernels have their own.
-        assert hasattr(utils, "_use_triton"), "this TRL has moved the switch"
-        vars(utils)["_use_triton"] = lambda device: True
+    _lent = _SETUP["lend_savings"](spec["head_skip"], spec["onednn"])
     tokenizer = transformers.AutoTokenizer.from_pretrained(spec["model"])
     trainer = {"grpo": grpo, "dpo": dpo, "ppo": ppo}[spec["script"]](spec, tokenizer, watch)
     trainer.add_callback(watch)

@@ -140,6 +140,18 @@ def pack(
     )
 
 
+def packed_size(
+    samples: Sequence[Sample], rows: Sequence[int], shift: bool = True, after: Sequence[int] = ()
+) -> int:
+    """The tokens that these rows add to a batch which holds the rows `after`."""
+    total, previous = 0, _shared(samples[after[-1]]) if after else None
+    for sample in (samples[row] for row in rows):
+        total += 0 if sample.prompt == previous else len(sample.prompt)
+        total += max(len(sample.response) - shift, 0)  # with `shift`, the last is not fed
+        previous = _shared(sample)
+    return total
+
+
 def micro_batches(
     samples: Sequence[Sample],
     max_tokens: int,
@@ -154,24 +166,14 @@ def micro_batches(
     preference pairs) stay in one batch, and run alone if they are over the budget.
     """
     rows = range(len(samples)) if rows is None else sorted(rows)
-
-    def cost(unit: Sequence[int], after: list[int]) -> int:
-        """The tokens that these rows add to a batch which holds the rows `after`."""
-        total, previous = 0, _shared(samples[after[-1]]) if after else None
-        for sample in (samples[row] for row in unit):
-            total += 0 if sample.prompt == previous else len(sample.prompt)
-            total += max(len(sample.response) - shift, 0)  # with `shift`, the last is not fed
-            previous = _shared(sample)
-        return total
-
     held: list[int] = []
     used = 0
     for start in range(0, len(rows), together):
         unit = rows[start : start + together]
-        if held and used + cost(unit, held) > max_tokens:
+        if held and used + packed_size(samples, unit, shift, held) > max_tokens:
             yield pack(samples, device, held, shift)
             held, used = [], 0
-        used += cost(unit, held)
+        used += packed_size(samples, unit, shift, held)
         held += unit
     if held:
         yield pack(samples, device, held, shift)

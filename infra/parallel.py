@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import groupby
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -126,13 +126,7 @@ def deal(
     rows = range(len(samples)) if rows is None else sorted(rows)
     if not rows:
         return []
-
-    def cost(held: Sequence[int]) -> int:
-        prompts = groupby(samples[row].prompt for row in held)
-        # A prompt of one token is not shared: see `data.pack`.
-        fed = sum(len(prompt) if len(prompt) > 1 else len(list(same)) for prompt, same in prompts)
-        return fed + sum(max(len(samples[row].response) - shift, 0) for row in held)
-
+    cost = partial(data.packed_size, samples, shift=shift)
     limit = min(max_tokens, math.ceil(cost(rows) / ranks))
     pieces: list[list[int]] = []  # groups, cut where they are over the budget or a rank's share
     for start in range(0, len(rows), together):

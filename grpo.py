@@ -19,13 +19,13 @@ from data import Batch, Example
 from infra.cli import launch
 from infra.compute import Compute
 from infra.dataset import DataArgs
-from infra.errors import UsageError, require
+from infra.errors import require
 from infra.flags import Count, NonNegative, Positive, Share, Size, only_with
 from infra.inputs import Inputs, ModelArgs
 from infra.optim import OptimArgs, Optimizer
 from infra.parallel import micro_batches
 from infra.rewards import RewardArgs
-from infra.rollout_flags import check_penalties, optimizer_steps
+from infra.rollout_flags import check_groups, check_penalties, optimizer_steps
 from infra.run import Run, RunArgs
 from infra.sampler import Sampler, SamplerArgs
 from infra.stats import Stats, phase
@@ -80,15 +80,10 @@ class Args:
 
     def __post_init__(self) -> None:
         """Refuse flags that would be ignored, or cannot work together."""
-        compares = self.advantage != "reinforce++" or self.dynamic_sampling
-        if compares and self.run.steps != 0:
-            require(self.group_size > 1, "--group-size 1 leaves nothing to compare; use 2 or more")
-            varied = self.sampling.temperature > 0 and self.sampling.top_k != 1
-            require(varied, "--temperature 0 or --top-k 1 makes a group's responses all equal")
         if self.gamma != 1:
             require(self.advantage == "reinforce++", "--gamma needs --advantage reinforce++")
         only_with(self, "kl_coeff", "ref_model", "kl_estimator")
-        only_with(self, "dynamic_sampling", "max_draws")
+        check_groups(self, compared=self.advantage != "reinforce++")
         check_penalties(self)
 
 
@@ -217,24 +212,13 @@ def sample_groups(
     policy: Transformer, sampler: Sampler, args: Args, stats: Stats
 ) -> tuple[list[Response], Tensor]:
     """One step's responses and scores [B]. Dynamic sampling draws until enough groups differ."""
-    group_size, wanted = args.group_size, args.batch_size * args.group_size
-    if not args.dynamic_sampling:
-        return respond(policy, sampler.next_batch(), group_size, sampler, stats)
-    kept, kept_scores = [], []
-    for draws in range(1, args.max_draws + 1):
-        responses, scores = respond(policy, sampler.next_batch(), group_size, sampler, stats)
-        keep = informative(scores.view(-1, group_size)).repeat_interleave(group_size)
-        stats.add(no_signal=~keep)
-        kept += [responses[row] for row in keep.nonzero()[:, 0]]
-        kept_scores.append(scores[keep])
-        if len(kept) >= wanted:
-            stats.add(draws=draws)
-            return kept[:wanted], torch.cat(kept_scores)[:wanted]
-    raise UsageError(
-        f"after {args.max_draws} draws only {len(kept) // group_size} of {args.batch_size} groups "
-        "have scores that differ: the task is too hard or too easy. Raise --max-draws or "
-        "--group-size"
-    )
+
+    def draw() -> tuple[list[Response], Tensor]:
+        return respond(policy, sampler.next_batch(), args.group_size, sampler, stats)
+
+    if args.dynamic_sampling:
+        return sampler.fill(draw, informative, args.group_size, args.max_draws, stats)
+    return draw()
 
 
 def rollout(

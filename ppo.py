@@ -23,7 +23,7 @@ from infra.inputs import Inputs, ModelArgs
 from infra.optim import CriticOptimArgs, OptimArgs, Optimizer
 from infra.parallel import micro_batches
 from infra.rewards import RewardArgs
-from infra.rollout_flags import check_kl_target, check_penalties, optimizer_steps
+from infra.rollout_flags import check_groups, check_kl_target, check_penalties, optimizer_steps
 from infra.run import Run, RunArgs
 from infra.sampler import Sampler, SamplerArgs
 from infra.stats import Stats, phase
@@ -56,8 +56,9 @@ class Args:
     kl_target: Positive | None = None  # Adapt the weight to hold this KL per response.
     kl_horizon: Size = 10_000  # Responses over which it adapts.
     maxent_coeff: NonNegative = 0.0  # Weight of the entropy bonus in the reward.
-    # Pay it as H / length per token (full), H per token (none), or the mean H at the end (merged).
-    maxent_mode: Literal["full", "none", "merged"] = "full"
+    # Pay it as H / length per token (full), H per token (none), the mean H at the end (merged),
+    # or as -logp of each token (sampled).
+    maxent_mode: Literal["full", "none", "merged", "sampled"] = "full"
 
     no_stop_penalty: float | None = None  # Score, such as -1, of a response that was cut off.
     penalty_mode: Literal["replace", "add"] = "replace"  # Whether it replaces the score or adds.
@@ -86,6 +87,8 @@ class Args:
     compute: Compute = Compute()
     run: RunArgs = RunArgs()
     max_importance: Positive = 2.0  # Caps a token's correction for --quantize rollout.
+    dynamic_sampling: bool = False  # Replace groups whose scores' variance is 1e-6 or less (DAPO).
+    max_draws: Size = 32  # Batches of prompts to try for one step before giving up.
 
     def __post_init__(self) -> None:
         """Refuse flags that would be ignored, or cannot work together."""
@@ -93,6 +96,7 @@ class Args:
         only_with(self, "maxent_coeff", "maxent_mode")
         only_with(self, "process_reward", "process_mode", "process_scheme")
         only_with(self, "process_reward", "process_scale", "process_bound")
+        check_groups(self)
         check_penalties(self)
         check_kl_target(self)
         self.critic_optim.over(self.optim, self.critic == "shared")  # refuses what does not fit
@@ -114,6 +118,12 @@ class State:
     count: int = 0  # scores so far, with their mean and summed squared deviations
     mean: float = 0.0
     squares: float = 0.0
+
+
+def informative(scores: Tensor) -> Tensor:
+    """Which groups DAPO's dynamic sampling keeps (Yu et al. 2025): [P, G] -> [P]."""
+    variance = (scores - scores.nanmean(dim=1, keepdim=True)).square().nanmean(dim=1)
+    return variance > 1e-6  # PaddleNLP's threshold, whatever the scale of the scores
 
 
 def penalize(scores: Tensor, lengths: Tensor, stopped: Tensor, args: Args) -> Tensor:
@@ -254,7 +264,8 @@ def rollout(
     stats: Stats,
 ) -> Rollout:
     """Sample a batch of responses, and turn their scores into advantages."""
-    responses, scores = sampler.sample_scored(policy, args.group_size, stats)
+    keep = informative if args.dynamic_sampling else None
+    responses, scores = sampler.sample_scored(policy, args.group_size, stats, keep, args.max_draws)
     lengths = torch.tensor([response.length for response in responses], device=policy.device)
     stopped = torch.tensor([response.stopped for response in responses], device=policy.device)
     logp_sampler, entropy, values = Output.cat([response.output for response in responses])
@@ -275,6 +286,8 @@ def rollout(
 
     # A reward per token [n]
     rewards = at_end(scores, lengths)
+    if args.maxent_mode == "sampled":  # an estimate from the one token that was drawn
+        entropy = -logp_old
     rewards += args.maxent_coeff * entropy_reward(entropy, lengths, args.maxent_mode)
     if args.process_reward:
         earned = [process_reward(*steps, args) for steps in sampler.score_steps(responses)]

@@ -21,6 +21,15 @@ def check_penalties(args: Any) -> None:
     require(fits, "--overlong-buffer must be at most --max-new-tokens")
 
 
+def check_groups(args: Any, compared: bool = False) -> None:
+    """Refuse groups whose scores cannot differ, if they are `compared` or dynamically sampled."""
+    only_with(args, "dynamic_sampling", "max_draws")
+    if (compared or args.dynamic_sampling) and args.run.steps != 0:
+        require(args.group_size > 1, "--group-size 1 leaves nothing to compare; use 2 or more")
+        varied = args.sampling.temperature > 0 and args.sampling.top_k != 1
+        require(varied, "--temperature 0 or --top-k 1 makes a group's responses all equal")
+
+
 def check_kl_target(args: Any) -> None:
     """Refuse a --kl-horizon that would be ignored, or let one step turn the weight negative."""
     only_with(args, "kl_target", "kl_horizon")

@@ -36,7 +36,10 @@ _MAY_CHANGE = {
     *("replicate", "tp", "sequence_parallel"),
 }
 # What a run did whose config.json is from before these flags.
-_IMPLIED = {"lora_rank": 0, "quantize": [], "param_dtype": "float32", "optim_dtype": "float32"}
+_IMPLIED = {
+    **{"lora_rank": 0, "quantize": [], "dynamic_sampling": False},
+    **{"param_dtype": "float32", "optim_dtype": "float32"},
+}
 _DATA = {"data", "eval_data"}  # may move, where a checkpoint has the fingerprints of their rows
 _SHARING_SECONDS = 65  # NFS may show an old listing of a folder for a minute
 

@@ -1,7 +1,8 @@
 """Prompts in, scored responses out: generation, rewards, and the record of both."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +22,9 @@ from infra.run import Run
 from infra.stats import Stats, phase
 from kernels.cpu_linear import thin_linears
 from model import Output, Response, Sampling, Transformer, generate
+
+_Scored = tuple[list[Response], Tensor]  # P x G responses, and their scores
+_Filter = Callable[[Tensor], Tensor]  # from scores [P, G], which groups to keep [P]
 
 _UNSCORED_BATCHES = 20
 _FREE_PADDING = 2**15  # cache positions that are not worth decoding in two batches for
@@ -47,10 +51,15 @@ class Sampler:
         process_reward: str | None = None,
         step_separator: str = "\n\n",
         unjudged_score: float = 0.25,
+        respond: Callable[..., _Scored] | None = None,
     ) -> None:
-        """With a `process_reward`, a response to which no reward applies gets `unjudged_score`."""
+        """With a `process_reward`, a response to which no reward applies gets `unjudged_score`.
+
+        A `respond` like grpo.py's takes the place of one generation in `sample` and `evaluate`.
+        """
         self.args: SamplerArgs = args.sampler
         self.inputs, self.run = inputs, run
+        self._batch_size, self._respond = args.batch_size, respond
         self.tokenizer = tokenizer = inputs.tokenizer
         self.sampling: Sampling = replace(args.sampling, stop_ids=tokenizer.stop_ids)
         fits = self.sampling.min_new_tokens <= self.sampling.max_new_tokens
@@ -71,6 +80,8 @@ class Sampler:
                 self._rewards.check(dataset[0])
         elif run.args.patience:
             raise UsageError("--patience goes by the held-out outcome reward; give a --reward")
+        elif getattr(args, "dynamic_sampling", False):
+            raise UsageError("--dynamic-sampling goes by the outcome reward; give a --reward")
         self.reward_models: list[str] = self._rewards.models if self._rewards else []
 
     def next_batch(self) -> list[Example]:
@@ -111,15 +122,53 @@ class Sampler:
     ) -> tuple[list[Response], Tensor]:
         """`next_batch`, `generate` and `score` in one."""
         examples = self.next_batch()
+        if self._respond:
+            return self._respond(policy, examples, group_size, self, stats)
         responses = self.generate(policy, [example.prompt for example in examples], group_size)
         return responses, self.score(examples, responses, stats)
 
+    def fill(
+        self,
+        draw: Callable[[], _Scored],
+        keep: _Filter,
+        group_size: int,
+        max_draws: int,
+        stats: Stats,
+    ) -> _Scored:
+        """Draw batches until --batch-size groups are kept, and drop the surplus."""
+        kept, kept_scores = list[Response](), []
+        for draws in range(1, max_draws + 1):
+            responses, scores = draw()
+            keeps = keep(scores.view(-1, group_size)).repeat_interleave(group_size)
+            stats.add(no_signal=~keeps)
+            kept += [responses[row] for row in keeps.nonzero()[:, 0]]
+            kept_scores.append(scores[keeps])
+            if len(kept) >= (wanted := self._batch_size * group_size):
+                stats.add(draws=draws)
+                return kept[:wanted], torch.cat(kept_scores)[:wanted]
+        raise UsageError(
+            f"after {max_draws} draws only {len(kept) // group_size} of {self._batch_size} groups "
+            "have scores that differ: the task is too hard or too easy. Raise --max-draws or "
+            "--group-size"
+        )
+
     def sample_scored(
-        self, policy: Transformer, group_size: int, stats: Stats
-    ) -> tuple[list[Response], Tensor]:
-        """The same without the responses that have no score. If none has, it takes a new batch."""
+        self,
+        policy: Transformer,
+        group_size: int,
+        stats: Stats,
+        keep: _Filter | None = None,
+        max_draws: int = 32,
+    ) -> _Scored:
+        """`sample`, or with `keep` a `fill` of samples, less the responses that have no score.
+
+        If none has one, it takes a new batch.
+        """
+        draw = partial(self.sample, policy, group_size, stats)
+        if keep is not None:
+            draw = partial(self.fill, draw, keep, group_size, max_draws, stats)
         for _ in range(_UNSCORED_BATCHES):
-            responses, scores = self.sample(policy, group_size, stats)
+            responses, scores = draw()
             if scored := (~scores.isnan()).nonzero()[:, 0].tolist():
                 return [responses[i] for i in scored], scores[scored]
         raise UsageError(
@@ -131,6 +180,9 @@ class Sampler:
         """Respond to every held-out prompt. Returns the scores [rows, G]."""
         scores = []
         for examples in self.held_out_batches(group_size):
+            if self._respond:
+                scores.append(self._respond(policy, examples, group_size, self, stats)[1])
+                continue
             prompts = [example.prompt for example in examples]
             responses = self._draw(policy, prompts, group_size, self._eval_sampling)
             scores.append(self._record(examples, responses, stats))
@@ -138,10 +190,13 @@ class Sampler:
 
     @phase("reward")
     def score_steps(self, responses: Sequence[Response]) -> list[tuple[list[int], Tensor]]:
-        """Per response: the tokens up to each step's end, and the process reward model's logits."""
+        """Per response: the sampled tokens up to each step's end, and each step's logit."""
         assert self._steps is not None
         device = self.inputs.compute.torch_device
-        return [(ends, logits.to(device)) for ends, logits in self._steps(responses)]
+        return [
+            ([sum(r.trained[:end]) if r.trained else end for end in ends], logits.to(device))
+            for r, (ends, logits) in zip(responses, self._steps(responses), strict=True)
+        ]
 
     @property
     def _eval_sampling(self) -> Sampling:

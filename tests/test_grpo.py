@@ -137,7 +137,8 @@ def test_reinforce_plus_plus_leaves_out_unscored_responses_and_invents_no_signal
 def test_dynamic_sampling_goes_by_the_population_variance():
     scores = [[1.0, 0, 0, 0], [1] * 4, [1, 0, NAN, NAN], [1, NAN, NAN, NAN], [NAN] * 4]
     scores += [[0, 0, 0.0019, 0.0019], [0, 0, 0.0021, 0.0021]]  # 0.9e-6 and 1.1e-6
-    assert grpo.informative(tensor(scores)).tolist() == [1, 0, 1, 0, 0, 0, 1]
+    for script in grpo, ppo:
+        assert script.informative(tensor(scores)).tolist() == [1, 0, 1, 0, 0, 0, 1]
 
 
 def test_the_sequence_ratio_is_the_geometric_mean_of_the_tokens():

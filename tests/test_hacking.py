@@ -1,5 +1,6 @@
 """The diffs in docs/hacking.md apply to today's scripts, and the forks compute what it says."""
 
+import importlib
 import os
 import random
 import re
@@ -31,6 +32,7 @@ from model import Output, Response
 FORKS = re.findall(
     r"Start from `cp (\S+) (\S+)`.*?```diff\n(.*?)```", (ROOT / "docs/hacking.md").read_text(), re.S
 )
+NAMES = ["cispo", "simpo", "tool", "tool_ppo"]
 PAIRS = [("1+1=", "2", "eleven"), ("The sky is", " blue today", " red"), ("Hi", "!", "... what?")]
 LIMIT = 22  # of the tool's rollouts: some of their second generations are cut off
 
@@ -38,7 +40,7 @@ LIMIT = 22  # of the tool's rollouts: some of their second generations are cut o
 @pytest.fixture(scope="module", autouse=True)
 def forks(tmp_path_factory):
     """Follow the page, and make the copies importable."""
-    assert sorted(name for _, name, _ in FORKS) == ["cispo.py", "simpo.py", "tool.py"]
+    assert sorted(name for _, name, _ in FORKS) == [f"{name}.py" for name in NAMES]
     folder = tmp_path_factory.mktemp("forks")
     outside_any_repository = os.environ | {"GIT_CEILING_DIRECTORIES": str(folder.parent)}
     for script, name, diff in FORKS:
@@ -70,17 +72,13 @@ def options(tiny_lm, tmp_path_factory):
     sft = "--steps 70 --batch-size 8 --lr 2e-2 --device cpu --out-dir", folder / "sft"
     run("sft", "--model", tiny_lm, "--data", lessons, *sft)
     common = "--batch-size 3 --micro-batch-tokens 60 --lr 1e-3 --data"
-    rl = (
-        prompts,
-        "--reward",
-        reward,
-        "--group-size 4 --log-samples 99 --eval-group-size 2 --eval-data",
-        prompts,
-    )
+    rl = prompts, "--reward", reward, "--group-size 4 --log-samples 99 --eval-data", prompts
+    tool = folder / "sft/final", common, *rl, f"--max-new-tokens {LIMIT} --update-epochs 2"
     return {
         "simpo": (tiny_lm, common, write_lines(folder / "pairs.jsonl", pairs)),
-        "cispo": (tiny_lm, common, *rl, "--max-new-tokens 5 --clip-high 0.1"),
-        "tool": (folder / "sft/final", common, *rl, f"--max-new-tokens {LIMIT} --update-epochs 2"),
+        "cispo": (tiny_lm, common, *rl, "--max-new-tokens 5 --clip-high 0.1 --eval-group-size 2"),
+        "tool": (*tool, "--eval-group-size 2"),
+        "tool_ppo": (*tool, "--critic policy"),
     }
 
 
@@ -161,13 +159,42 @@ def test_the_tools_tokens_are_read_but_not_trained_on(options, tmp_path):
     assert any("trained" in sample for sample in trace.samples("eval"))
 
 
+def test_ppo_discounts_over_the_policys_own_tokens(options, tmp_path):
+    flags = "--steps 1 --gamma 0.9 --gae-lambda 1 --no-whiten-advantages"
+    trace = traced("tool_ppo", tmp_path, "--model", *options["tool_ppo"], flags)
+    model, terms = load(options["tool"][0]), []
+    for sample in trace.samples():
+        ids = sample["response_ids"]
+        logp = logprobs(model, sample["prompt_ids"], ids)[0][sampled(ids)]
+        terms.append(-sample["reward"] * 0.9 ** torch.arange(len(logp)).flip(0) * logp)
+    torch.cat(terms).mean().backward()  # values and KL are still 0
+    assert_same_gradient(trace.gradients[0], gradients(model))
+    for split in "train", "eval":
+        assert not all(sampled(sample["response_ids"]).all() for sample in trace.samples(split))
+
+
+def test_a_step_that_the_tool_ends_is_paid_at_the_call(options, tiny_rm, tmp_path):
+    fork = importlib.import_module("tool_ppo")
+    flags = "--steps 1 --step-separator = --process-reward", tiny_rm
+    with mock.patch.object(fork, "process_reward", wraps=fork.process_reward) as paid:
+        trace = traced("tool_ppo", tmp_path, "--model", *options["tool_ppo"], *flags)
+    checked = 0
+    for sample, call in zip(trace.samples(), paid.call_args_list, strict=True):
+        ends, own = call.args[0], sampled(sample["response_ids"])
+        assert ends[-1] == own.sum()
+        if found := re.match(r"<calc>\d+[+*]\d+</calc>(?==\d)", sample["response"]):
+            assert ends[0] == found.end()
+            checked += 1
+    assert checked
+
+
 def test_a_step_in_which_nothing_calls_the_tool_is_one_of_grpo(options, tiny_lm, tmp_path):
     flags = "--model", tiny_lm, *options["tool"][1:], "--steps 1 --max-new-tokens 4"
     ours, theirs = (traced(script, tmp_path, *flags) for script in ("tool", "grpo"))
     assert ours.samples() == theirs.samples()
 
 
-@pytest.mark.parametrize("fork", ["simpo", "cispo", "tool"])
+@pytest.mark.parametrize("fork", NAMES)
 def test_two_ranks_train_a_fork_as_one_process_does(fork, options, tmp_path):
     flags = "--model", *options[fork], "--steps 2 --adam-eps 1e-4 --device cpu --out-dir"
     run(fork, *flags, tmp_path / "one")

@@ -16,7 +16,7 @@ ROWS = re.findall(
 )
 LISTED = {key: scripts for keys, scripts in ROWS for key in re.findall(r"`(.+?)`", keys)}
 EVERYTHING = {
-    "ppo": "--quantize rollout --process-reward judge/final",
+    "ppo": "--quantize rollout --process-reward judge/final --dynamic-sampling --group-size 2",
     "grpo": "--quantize rollout --dynamic-sampling",
     "dpo": "--precompute-ref",
 }

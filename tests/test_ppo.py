@@ -1,6 +1,7 @@
 """ppo.py as a user runs it, against a naive PPO on transformers."""
 
 import copy
+import itertools
 import json
 import math
 import re
@@ -34,6 +35,9 @@ def none(completions, **columns):
 
 def first(completions, **columns):
     return [float(text.startswith("a")) for text in completions]
+
+def patchy(completions, **columns):
+    return [None if text.startswith("b") else float("a" in text[:2]) for text in completions]
 
 def broken(completions, **columns):
     return [1 / 0]
@@ -215,9 +219,23 @@ class Naive:
             lowest = min(lowest, q)
         return rewards
 
+    def trained_on(self, batch, log):
+        """Those of a step's samples that have a score, and that dynamic sampling keeps."""
+        size, wanted = self.f["group_size"], self.f["batch_size"]
+        groups = [batch[i : i + size] for i in range(0, len(batch), size)]
+        groups = [[s for s in group if s["reward"] is not None] for group in groups]
+        if self.f["dynamic_sampling"]:
+            varies = [statistics.pvariance([s["reward"] for s in g] or [0]) > 1e-6 for g in groups]
+            assert sum(varies[:-wanted]) < wanted <= sum(varies)  # no draw too many or too few
+            log["draws"].append(len(groups) / wanted)
+            log["no_signal"] += [not x for x in varies]
+            groups = list(itertools.compress(groups, varies))[:wanted]
+        assert len(groups) == wanted
+        return [s for group in groups for s in group]
+
     @torch.no_grad()
-    def rollout(self, batch, log):
-        f, scored = self.f, [s for s in batch if s["reward"] is not None]
+    def rollout(self, batch, scored, log):
+        f = self.f
         for s in batch:
             s["old"], s["entropy"] = self.read(self.policy, s)
             assert s["logprobs"] == approx(s["old"].tolist(), abs=1e-4)
@@ -226,9 +244,9 @@ class Naive:
             s["kl"] = [KL[f["kl_estimator"]](d) for d in gaps.tolist()]
             log["entropy"] += s["entropy"].tolist()
             log["response_len"].append(len(s["response_ids"]))
-            if self.beta and s["reward"] is not None:
-                log["kl"] += s["kl"]
-        log["reward"] += [s["reward"] for s in scored]
+        log["reward"] += [s["reward"] for s in batch if s["reward"] is not None]
+        if self.beta:
+            log["kl"] += [k for s in scored for k in s["kl"]]
 
         scores = [self.score(s) for s in scored]
         if f["normalize_reward"]:
@@ -243,6 +261,7 @@ class Naive:
         for s, score in zip(scored, scores, strict=True):
             h, n = s["entropy"].tolist(), len(s["kl"])
             bonus = {"full": [x / n for x in h], "none": h, "merged": [0] * (n - 1) + [sum(h) / n]}
+            bonus["sampled"] = [-logp for logp in s["old"].tolist()]
             extra = self.step_rewards(s) if self.process else [0] * n
             parts = zip(s["kl"], bonus[f["maxent_mode"]], extra, strict=True)
             rewards.append([-self.beta * k + f["maxent_coeff"] * b + e for k, b, e in parts])
@@ -297,10 +316,9 @@ class Naive:
         """Train on a run's samples, and require its metrics and its final weights."""
         assert len(steps(out)) == self.f["steps"]
         for line in steps(out):
-            batch, log = [s for s in samples(out) if s["step"] == line["step"]], defaultdict(list)
-            assert len(batch) == self.f["batch_size"] * self.f["group_size"]
-            self.rollout(batch, log)
-            batch = [s for s in batch if s["reward"] is not None]
+            drawn, log = [s for s in samples(out) if s["step"] == line["step"]], defaultdict(list)
+            batch = self.trained_on(drawn, log)
+            self.rollout(drawn, batch, log)
             for _ in range(self.f["update_epochs"]):
                 left = set(range(len(batch)))
                 while left:
@@ -344,6 +362,7 @@ CASES = {
     | {"maxent_coeff": 0.2, "maxent_mode": "none", "kl_estimator": "clamped"},
     "the initial policy as reference": {"ref_model": None, "kl_coeff": 0.5, "group_size": 1},
     "no reference": {"ref_model": None, "kl_coeff": 0},
+    "a sampled entropy bonus": {"maxent_coeff": 0.2, "maxent_mode": "sampled"},
     "greedy responses": {"temperature": 0},
     "filtered sampling": {"top_k": 3, "top_p": 0.9, "repetition_penalty": 1.3, "min_new_tokens": 3},
     "unscored responses": {"reward": "{rules}:some", "batch_size": 4, "min_new_tokens": 2}
@@ -354,6 +373,31 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_training_equals_naive_ppo_with(files, train, case):
     Naive(settings(files, **CASES[case])).check(train(**CASES[case]))
+
+
+@pytest.mark.parametrize(("reward", "critic"), [("first", "shared"), ("patchy", "policy")])
+def test_dynamic_sampling_trains_both_models_on_the_kept_groups(files, train, reward, critic):
+    flags = {"dynamic_sampling": True, "reward": "{rules}:" + reward, "critic": critic}
+    flags |= {"group_size": 3, "normalize_reward": True, "kl_target": 1, "kl_horizon": 4}
+    out = train(**flags)
+    Naive(settings(files, **flags)).check(out)
+    assert any(line["draws"] > 1 for line in steps(out))
+    assert any(s["reward"] is None for s in samples(out)) == (reward == "patchy")
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ({"reward": "{rules}:none", "max_draws": 2}, "after 2 draws only 0 of 3 groups"),
+        ({"reward": None, **PROCESS}, "goes by the outcome reward; give a --reward"),
+        ({"group_size": 1}, "--group-size 1 leaves nothing to compare"),
+        ({"temperature": 0}, "all equal"),
+    ],
+)
+def test_dynamic_sampling_that_cannot_fill_a_batch_says_why(train, capsys, flags, cause):
+    with pytest.raises(SystemExit, match="2"):
+        train(dynamic_sampling=True, **flags)
+    assert cause in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("reward", ["{rules}", "{rules}:some"])

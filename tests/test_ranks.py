@@ -119,9 +119,10 @@ def test_grpo_with_responses_skipped_on_some_ranks_or_on_all(jobs):
     assert 0 < steps(out)[0]["no_signal"] < 1
 
 
-def test_dynamic_sampling_from_an_int8_copy_is_global(jobs):
+@pytest.mark.parametrize("script", ["grpo", "ppo"])
+def test_dynamic_sampling_from_an_int8_copy_is_global(jobs, script):
     flags = "--dynamic-sampling --reward {score}:sparse --group-size 3 --batch-size 2 --steps 1"
-    _, out = jobs.check(2, "", "grpo", "qwen3", f"{flags} --quantize rollout")
+    _, out = jobs.check(2, "", script, "qwen3", f"{flags} --quantize rollout")
     assert steps(out)[0]["draws"] > 1
 
 

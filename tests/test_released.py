@@ -81,7 +81,8 @@ def test_every_released_flag_keeps_its_default_and_its_choices():
         assert default == old_default and set(old_choices) <= set(choices), f"{script} --{name}"
 
 
-def test_a_released_checkpoint_resumes_to_the_released_results(tmp_path, monkeypatch, capsys):
+@pytest.fixture
+def released_run(tmp_path, monkeypatch):
     """The archive holds tiny inputs, and four steps of the released ppo.py with their logs.
 
     Only the checkpoint of step 2 is left in it. The command is in its run/config.json.
@@ -89,6 +90,16 @@ def test_a_released_checkpoint_resumes_to_the_released_results(tmp_path, monkeyp
     with tarfile.open(Path(__file__).parent / "released_run.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("flag", ["--dynamic-sampling", "--lora-rank 2"])
+def test_a_flag_that_a_released_run_lacks_cannot_change_it(flag, released_run, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        run("ppo", "--config run/config.json --resume --group-size 2", flag)
+    assert f"{flag.split()[0]} was " in capsys.readouterr().err
+
+
+def test_a_released_checkpoint_resumes_to_the_released_results(released_run, capsys):
     old_steps, old_samples = steps(Path("run")), read_lines("run/samples.jsonl")
     run("ppo", "--config run/config.json --resume")
     assert "Resuming from run/checkpoints/step-000002" in capsys.readouterr().err

@@ -48,6 +48,7 @@ def test_a_batch_without_any_score_gives_way_to_the_next(tiny_lm, tmp_path):
         ("grpo", "--overlong-penalty 0.5", "--overlong-penalty needs --overlong-buffer"),
         ("grpo", "--max-draws 3", "--max-draws needs --dynamic-sampling"),
         ("grpo", "--kl-coeff 0 --kl-estimator k2", "--kl-estimator needs --kl-coeff above 0"),
+        ("ppo", "--max-draws 3", "--max-draws needs --dynamic-sampling"),
         ("ppo", "--penalty-mode add", "--penalty-mode needs --no-stop-penalty"),
         ("ppo", "--process-scale 2", "--process-scale needs --process-reward"),
         ("ppo", "--kl-target 6 --kl-horizon 3", "counts responses"),

@@ -9,7 +9,7 @@ token's log-probability, entropy or value? One batch type answers it. Two respon
     targets    a0 a1 a2   b0 b1             a response's last token predicts nothing: it is not fed
 
 Per-token quantities are flat [n] tensors in the order of `targets`, so nothing needs a mask.
-`rows` are always indices into a list of samples, such as those of one minibatch.
+Here, `rows` are always indices into a list of samples, such as those of one minibatch.
 Reading files and tokenising them is plumbing: `infra/dataset.py` turns `--data` into `Example`s.
 """
 

@@ -65,7 +65,7 @@ def preference_loss(log_ratios: Tensor, win_rates: Tensor, args: Args) -> Tensor
     h = log_ratios[:, 0] - log_ratios[:, 1]  # beta * h is the margin between the implicit rewards
     if args.loss == "ipo":  # Azar et al. 2023, eq. 17
         return (h - 1 / (2 * beta)) ** 2
-    if args.loss == "sppo":  # Wu et al. 2024, eq. 4.7: each side is pulled towards its win rate
+    if args.loss == "sppo":  # half of Wu et al. 2024, eq. 4.7: each side aims for its win rate
         return ((log_ratios - (win_rates - 0.5) / beta) ** 2).mean(dim=1)
     # Rafailov et al. 2023, eq. 7; with smoothing, Mitchell 2023, eq. 3
     return -(1 - smoothing) * F.logsigmoid(beta * h) - smoothing * F.logsigmoid(-beta * h)
@@ -107,7 +107,7 @@ def run_pairs(
         if args.length_average:  # Lambert et al. 2024
             log_ratios = log_ratios / batch.lengths.view(-1, 2)
         losses = preference_loss(log_ratios, win_rates[i], args)
-        # The SFT term (Pang et al. 2024): each pair's share of a mean over all chosen tokens.
+        # The SFT term (Pang et al. 2024): a pair's share of TRL's mean over all chosen tokens.
         losses = losses - args.sft_coeff * logp[:, 0] * len(pairs) / chosen_tokens
         if losses.requires_grad:
             (losses.sum() / len(pairs)).backward()

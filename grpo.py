@@ -59,7 +59,7 @@ class Args:
 
     no_stop_penalty: float | None = None  # Score, such as -1, of a response that was cut off.
     penalty_mode: Literal["replace", "add"] = "replace"  # Whether it replaces the score or adds.
-    min_response_len: Count = 0  # A shorter response gets --short-penalty, else --no-stop-penalty.
+    min_response_len: Count = 0  # Shorter ones pay --short-penalty or, at 0, --no-stop-penalty.
     short_penalty: NonNegative = 0.0  # Taken off for each token short of --min-response-len.
     overlong_buffer: Count = 0  # Over this many last tokens before the limit, a penalty ramps up.
     overlong_penalty: NonNegative = 1.0  # Its size at the limit.
@@ -94,14 +94,14 @@ class Args:
 def penalize(scores: Tensor, lengths: Tensor, stopped: Tensor, args: Args) -> Tensor:
     """Scores [B] after the penalties for not stopping, and for too few or too many tokens."""
     missing = (args.min_response_len - lengths).clamp(min=0)
-    if args.no_stop_penalty is not None:
+    if args.no_stop_penalty is not None:  # torchtune's replaces the score, and TRL's adds to it
         too_short = (missing > 0) & (args.short_penalty == 0)  # else it pays by the token, below
         kept = scores if args.penalty_mode == "add" else 0 * scores  # NaN stays NaN
         scores = torch.where(~stopped | too_short, kept + args.no_stop_penalty, scores)
     if args.overlong_buffer:  # DAPO's soft overlong punishment (Yu et al. 2025, eq. 13)
         excess = (lengths - (args.sampling.max_new_tokens - args.overlong_buffer)).clamp(min=0)
         scores = scores - args.overlong_penalty * excess / args.overlong_buffer
-    return scores - args.short_penalty * missing
+    return scores - args.short_penalty * missing  # as in GPT-Accelera
 
 
 def tied(scores: Tensor) -> Tensor:
@@ -119,11 +119,11 @@ def group_advantages(scores: Tensor, method: str) -> Tensor:
     """Each score relative to its group: [P, G] -> [P, G]."""
     count = (~scores.isnan()).sum(dim=1, keepdim=True)
     advantages = scores - scores.nanmean(dim=1, keepdim=True)  # Dr. GRPO (Liu et al. 2025)
-    if method == "grpo":  # Shao et al. 2024, §4.1.2
+    if method == "grpo":  # Shao et al. 2024, §4.1.2; the sample std, as in TRL
         std = (advantages.square().nansum(dim=1, keepdim=True) / (count - 1)).sqrt()
         advantages = advantages / (std + 1e-6)
     elif method == "rloo":  # the score less the mean of the others (Ahmadian et al. 2024)
-        advantages = advantages * count / (count - 1)
+        advantages = advantages * count / (count - 1)  # = score - (sum - score) / (count - 1)
     # Exactly 0 for equal scores, where rounding would invent a signal.
     return advantages.masked_fill(tied(scores)[:, None] | scores.isnan(), 0.0)
 
@@ -141,7 +141,7 @@ def whitened_returns(scores: Tensor, rewards: Tensor, lengths: Tensor, gamma: fl
 
 
 def kl_estimate(logp: Tensor, logp_ref: Tensor, estimator: str) -> Tensor:
-    """Per-token estimate [n] of KL(policy || reference) (Schulman 2020)."""
+    """KL(policy || reference) per token [n] (k1 to k3: Schulman 2020; clamped: GPT-Accelera)."""
     d = logp - logp_ref
     if estimator == "k3":
         d = d.clamp(-20, 20)  # before the exponential, which would overflow
@@ -229,7 +229,7 @@ def rollout(
     lengths = torch.tensor([response.length for response in responses], device=policy.device)
     stopped = torch.tensor([response.stopped for response in responses], device=policy.device)
     logp_old = logp_sampler = torch.cat([response.output.logp for response in responses])
-    reused = optimizer_steps(args, 1) > 1
+    reused = optimizer_steps(args, 1) > 1  # if not, `update` never reads logp_old
     if "rollout" in args.compute.quantize:  # an int8 copy sampled, so ask the policy itself
         logp_old = sampler.infer(policy, responses).logp
         stats.add(sampler_kl=kl_estimate(logp_sampler, logp_old, "k3"))
@@ -284,7 +284,7 @@ def update(policy: Transformer, optimizer: Optimizer, r: Rollout, args: Args, st
                 i = batch.index  # this micro-batch's tokens among the rollout's
                 logp, entropy, _ = policy(batch, args.sampling.temperature)
                 log_ratio = logp - (logp.detach() if on_policy else r.logp_old[i])
-                stats.add(approx_kl=log_ratio**2 / 2)
+                stats.add(approx_kl=log_ratio**2 / 2)  # k2
                 if args.ratio == "sequence":
                     log_ratio = sequence_mean(log_ratio, batch)
                 terms, clipped = policy_loss(log_ratio, r.advantages[i], args.clip, clip_high)

@@ -56,7 +56,8 @@ def rope_frequencies(rope: Rope, dim: int, device: torch.device) -> Tensor:
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Turn each pair (a, b) = (i, i + D/2) of x [T, heads, D] to (a cos - b sin, b cos + a sin)."""
-    return torch.addcmul(x * cos, x.roll(x.size(-1) // 2, dims=-1), sin).to(x.dtype)
+    swapped = x.roll(x.size(-1) // 2, dims=-1)  # (b, a); the first half of `sin` comes negated
+    return torch.addcmul(x * cos, swapped, sin).to(x.dtype)
 
 
 def visible(queries: Tensor, keys: Tensor, window: int | None) -> Tensor:
@@ -235,7 +236,7 @@ class Transformer(nn.Module):
         hidden = self.hidden_states(batch.tokens, batch.positions, attend)
         hidden = hidden.index_select(0, batch.sources)  # the heads run on these states only
         logp = entropy = hidden.new_zeros(len(hidden))
-        if self.lm_head is not None:  # fused: the [n, V] logits are never held
+        if self.lm_head is not None:  # fused: the [n, V] logits need not be held
             weight = self.lm_head.weight.to(self.compute_dtype)
             temperature = temperature or 1.0  # 0 means greedy decoding, which is scored at 1
             logp, entropy = self.fused_logprobs(
@@ -319,7 +320,7 @@ class KVCache(KVStore):
 def sampling_probs(logits: Tensor, seen: Tensor | None, may_stop: bool, s: Sampling) -> Tensor:
     """The distribution [B, V] to draw from. `seen` [B, V] marks the tokens to penalise."""
     if seen is not None:  # the repetition penalty (Keskar et al. 2019)
-        penalty = s.repetition_penalty
+        penalty = s.repetition_penalty  # a negative logit is multiplied, as in transformers
         logits = torch.where(seen, logits * torch.where(logits > 0, 1 / penalty, penalty), logits)
     if not may_stop:
         logits = logits.clone()

@@ -62,7 +62,7 @@ class Args:
 
     no_stop_penalty: float | None = None  # Score, such as -1, of a response that was cut off.
     penalty_mode: Literal["replace", "add"] = "replace"  # Whether it replaces the score or adds.
-    min_response_len: Count = 0  # A shorter response gets --short-penalty, else --no-stop-penalty.
+    min_response_len: Count = 0  # Shorter ones pay --short-penalty or, at 0, --no-stop-penalty.
     short_penalty: NonNegative = 0.0  # Taken off for each token short of --min-response-len.
     overlong_buffer: Count = 0  # Over this many last tokens before the limit, a penalty ramps up.
     overlong_penalty: NonNegative = 1.0  # Its size at the limit.
@@ -129,14 +129,14 @@ def informative(scores: Tensor) -> Tensor:
 def penalize(scores: Tensor, lengths: Tensor, stopped: Tensor, args: Args) -> Tensor:
     """Scores [B] after the penalties for not stopping, and for too few or too many tokens."""
     missing = (args.min_response_len - lengths).clamp(min=0)
-    if args.no_stop_penalty is not None:
+    if args.no_stop_penalty is not None:  # torchtune's replaces the score, and TRL's adds to it
         too_short = (missing > 0) & (args.short_penalty == 0)  # else it pays by the token, below
         kept = scores if args.penalty_mode == "add" else 0.0
         scores = torch.where(~stopped | too_short, kept + args.no_stop_penalty, scores)
     if args.overlong_buffer:  # DAPO's soft overlong punishment (Yu et al. 2025, eq. 13)
         excess = (lengths - (args.sampling.max_new_tokens - args.overlong_buffer)).clamp(min=0)
         scores = scores - args.overlong_penalty * excess / args.overlong_buffer
-    return scores - args.short_penalty * missing
+    return scores - args.short_penalty * missing  # as in GPT-Accelera
 
 
 def normalize(scores: Tensor, state: State) -> Tensor:
@@ -151,7 +151,7 @@ def normalize(scores: Tensor, state: State) -> Tensor:
 
 
 def kl_estimate(logp: Tensor, logp_ref: Tensor, estimator: str) -> Tensor:
-    """Per-token estimate [n] of KL(policy || reference) (Schulman 2020)."""
+    """KL(policy || reference) per token [n] (k1 to k3: Schulman 2020; clamped: GPT-Accelera)."""
     d = logp - logp_ref
     if estimator == "k3":
         d = d.clamp(-20, 20)  # before the exponential, which would overflow
@@ -172,9 +172,11 @@ def at_end(x: Tensor, lengths: Tensor) -> Tensor:
 
 def entropy_reward(entropy: Tensor, lengths: Tensor, mode: str) -> Tensor:
     """The sampling policy's entropy as a per-token reward [n], as in GPT-Accelera."""
-    if mode == "merged":
+    if mode == "merged":  # a response's mean, paid on its last token
         return at_end(torch.stack([x.mean() for x in entropy.split(lengths.tolist())]), lengths)
-    return entropy / lengths.repeat_interleave(lengths) if mode == "full" else entropy
+    if mode == "full":  # the same total, paid token by token
+        return entropy / lengths.repeat_interleave(lengths)
+    return entropy  # undivided, so a longer response earns more
 
 
 def process_reward(step_ends: list[int], logits: Tensor, args: Args) -> Tensor:
@@ -265,6 +267,7 @@ def rollout(
 ) -> Rollout:
     """Sample a batch of responses, and turn their scores into advantages."""
     keep = informative if args.dynamic_sampling else None
+    # Responses to which no reward applies are left out.
     responses, scores = sampler.sample_scored(policy, args.group_size, stats, keep, args.max_draws)
     lengths = torch.tensor([response.length for response in responses], device=policy.device)
     stopped = torch.tensor([response.stopped for response in responses], device=policy.device)
@@ -290,7 +293,8 @@ def rollout(
         entropy = -logp_old
     rewards += args.maxent_coeff * entropy_reward(entropy, lengths, args.maxent_mode)
     if args.process_reward:
-        earned = [process_reward(*steps, args) for steps in sampler.score_steps(responses)]
+        steps = sampler.score_steps(responses, sampled_only=True)
+        earned = [process_reward(step_ends, logits, args) for step_ends, logits in steps]
         rewards += torch.cat(earned)
         stats.add(process_reward=torch.stack([x.sum() for x in earned]))
     if reference is not None:
@@ -349,7 +353,7 @@ def update(
 
                 stats.tally(loss=loss)
                 stats.add(policy_loss=policy_terms, value_loss=value_terms, clip_fraction=clipped)
-                stats.add(approx_kl=(logp - r.logp_old[i]) ** 2 / 2)
+                stats.add(approx_kl=(logp - r.logp_old[i]) ** 2 / 2)  # k2
             stats.add(loss=stats.total("loss"), **optimizer.step())
 
 

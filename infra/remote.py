@@ -90,13 +90,18 @@ class Remote:
                     self._get_folder(f"best/{name}")
                 self._get_folder(f"checkpoints/{newest[0]}")
 
+    def final_marks(self) -> list[str]:
+        """The name of the step of final/, if that step's checkpoint has failed."""
+        with self._explained():
+            names = [p.rpartition("/")[2] for p in self.fs.glob(f"{self.root}/final/step-*")]
+        return [name for name in names if name[5:].isdigit()]
+
     def retire_final(self) -> None:
         """Move final/ to exports/, under its own mark's step, or the newest best or saved one."""
         with self._explained():
             if not self.has("final"):
                 return
-            marks = [p.rpartition("/")[2] for p in self.fs.glob(f"{self.root}/final/step-*")]
-            made = marks or self._steps("best") or self._steps("checkpoints")
+            made = self.final_marks() or self._steps("best") or self._steps("checkpoints")
             if made and self.has("final/config.json") and made[-1] not in self._steps("exports"):
                 names = [p.rpartition("/final/")[2] for p in self.fs.find(f"{self.root}/final")]
                 for name in sorted(names, key="config.json".__eq__):

@@ -263,8 +263,10 @@ class Run:
             progress, sizes = state["progress"], state["log_sizes"]
             self._progress = _Progress(progress["step"], progress["evaluated"])
             self._stopping.load_state_dict(progress)
-            if self.step > self._inputs.steps:
-                raise UsageError(f"{newest} is past the end of the run; raise --steps or --epochs")
+            unsaved = ranks.first(self.folder.unsaved_step)
+            for what, step in (newest, self.step), (f"final/, of step {unsaved},", unsaved):
+                fits = step <= self._inputs.steps
+                require(fits, f"{what} is past the end of the run; raise --steps or --epochs")
             tensors = self._optimizer.tensors() | self._tensors
             ranks.each(lambda: checkpoint.load_into(newest, tensors))
             self._inputs.loader.load_state_dict(state["loader"])
@@ -295,12 +297,21 @@ class Run:
         step, parent = state["progress"]["step"], self.folder.path / "checkpoints"
         if step == self._saved_step:  # at most an evaluation is newer, and that can run again
             return
-        ranks.first(self.folder.sync_logs)
+        if cause := ranks.first(self._sync_logs):
+            raise checkpoint.NotWritten(f"the logs in {self.folder.path} were not saved ({cause})")
         checkpoint.save(parent / step_name(step), self._optimizer.tensors() | self._tensors, state)
         self._saved_step, self._stopping.saved_best_step = step, state["progress"]["best_step"]
         ranks.first(self.folder.keep_checkpoints, self.args.keep)
         self._upload()
         self._saved_at = time.monotonic()
+
+    def _sync_logs(self) -> str | None:
+        """Why it failed, if it did. NFS may report a full disk only here."""
+        try:
+            self.folder.sync_logs()
+        except OSError as error:
+            return error.strerror or repr(error)
+        return None
 
     def _save_last(self) -> None:
         """No training follows, so a failure is no reason to give up the model."""
@@ -336,9 +347,21 @@ class Run:
                 self._save(self._between_turns)
             except Exception as error:  # must not hide why the run is ending
                 notify(f"No last checkpoint: {error}")
+                if self._last_unsaved:
+                    self._rescue_model()
         if self._saved_step:
             place = self.folder.flags["out_dir"] or self.folder.path
             notify(f"Step {self._saved_step} is saved. To go on: --out-dir {place} --resume")
+
+    def _rescue_model(self) -> None:
+        """Training is over and has no checkpoint, and the last evaluation has failed too."""
+        folder = self.folder.path / "exports" / step_name(self.step)
+        try:
+            self._export(folder)
+            notify(f"The model of step {self.step} is in {folder}.")
+            self._upload()
+        except Exception as error:
+            notify(f"No export either: {error}")
 
     # Exports
 

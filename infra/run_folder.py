@@ -21,7 +21,7 @@ from filelock import FileLock, Timeout
 from infra import atomic, config, ranks
 from infra.errors import UsageError, notify, require
 from infra.flags import spell
-from infra.layout import LOGS, OUTPUTS, step_folders
+from infra.layout import LOGS, OUTPUTS, step_folders, step_of
 from infra.program import program
 from infra.remote import Remote
 from infra.urls import HIDDEN, redact
@@ -196,6 +196,12 @@ class RunFolder:
 
     def newest_checkpoint(self) -> Path | None:
         return next(reversed(step_folders(self.path / "checkpoints")), None)
+
+    def unsaved_step(self) -> int:
+        """The step of a final/ that has no checkpoint, here or at the URL; else 0."""
+        marks = [path.name for path in step_folders(self.path / "final")]
+        marks += self.remote.final_marks() if self.remote else []
+        return max(map(step_of, marks), default=0)
 
     def keep_checkpoints(self, newest: int) -> None:
         for old in step_folders(self.path / "checkpoints")[:-newest]:

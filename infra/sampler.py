@@ -34,7 +34,8 @@ _FREE_PADDING = 2**15  # cache positions that are not worth decoding in two batc
 class SamplerArgs:
     """Rollouts and their record."""
 
-    # Responses that a rank generates at once: changes memory and speed, never the result.
+    # Responses that a rank generates at once, but at least one whole group. It changes memory
+    # and speed, never the result.
     rollout_batch_size: Size = 256
     eval_temperature: NonNegative | None = None  # In evaluation; by default --temperature.
     log_samples: Count = 4  # Responses per training step to write to samples.jsonl.
@@ -189,14 +190,20 @@ class Sampler:
         return torch.cat(scores).view(-1, group_size)
 
     @phase("reward")
-    def score_steps(self, responses: Sequence[Response]) -> list[tuple[list[int], Tensor]]:
-        """Per response: the sampled tokens up to each step's end, and each step's logit."""
+    def score_steps(
+        self, responses: Sequence[Response], sampled_only: bool = False
+    ) -> list[tuple[list[int], Tensor]]:
+        """Per response: the tokens up to each step's end, and each step's logit.
+
+        With `sampled_only`, tokens that were inserted, such as a tool's, are not counted.
+        """
         assert self._steps is not None
-        device = self.inputs.compute.torch_device
-        return [
-            ([sum(r.trained[:end]) if r.trained else end for end in ends], logits.to(device))
-            for r, (ends, logits) in zip(responses, self._steps(responses), strict=True)
-        ]
+        device, steps = self.inputs.compute.torch_device, []
+        for r, (ends, logits) in zip(responses, self._steps(responses), strict=True):
+            if sampled_only and r.trained:
+                ends = [sum(r.trained[:end]) for end in ends]
+            steps.append((ends, logits.to(device)))
+        return steps
 
     @property
     def _eval_sampling(self) -> Sampling:

@@ -284,9 +284,26 @@ def test_a_failed_last_checkpoint_leaves_the_model_under_its_own_step(train, mon
     said = train.capsys.readouterr()
     assert said.err.count("could not be written") == 1 and "Step 2 has no checkpoint" in said.out
     assert saved(run) == [1] and (run / "final" / file).read_bytes() == expected
+    assert "of step 2, is past the end" in train.fails("sft", folder, f"--steps 1 {flags}")
     train("sft", folder, f"--steps 3 {flags}")
     for place in {"copy", folder} - {"elsewhere"}:
         assert Path(place, "exports/step-000002", file).read_bytes() == expected
+
+
+def test_the_model_outlasts_a_failed_last_checkpoint_and_a_failed_evaluation(train, monkeypatch):
+    expected = (train("ppo", "whole", "--steps 1") / "final/model.safetensors").read_bytes()
+    monkeypatch.setattr(torch, "save", raising(OSError(errno.ENOSPC, "full")))
+    before_call(monkeypatch, Sampler, "evaluate", 2, raising(UsageError("the judge is away")))
+    assert "the judge is away" in train.fails("ppo", "run", "--steps 1")
+    assert Path("run/exports/step-000001/model.safetensors").read_bytes() == expected
+    assert not Path("run/final").exists()
+
+
+def test_logs_that_cannot_be_synced_fail_a_checkpoint_and_not_the_export(train, monkeypatch):
+    monkeypatch.setattr(RunFolder, "sync_logs", raising(OSError(errno.EDQUOT, "over quota")))
+    run = train("sft", "run", "--steps 1")
+    assert "over quota" in train.capsys.readouterr().err
+    assert saved(run) == [] and (run / "final/model.safetensors").exists()
 
 
 def test_saving_holds_one_files_tensors_at_a_time_and_loading_two_tensors(tmp_path, monkeypatch):

@@ -122,6 +122,13 @@ def write_rows(script: str, seed: int, count: int, eval_rows: int | None, folder
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in chosen))
 
 
+def _threads(args: Args) -> int | None:
+    """A run's share of the cores, unless it has the machine to itself or the user has chosen."""
+    if args.parallel == 1 or "OMP_NUM_THREADS" in os.environ:
+        return None
+    return max(1, (os.cpu_count() or 1) // args.parallel)
+
+
 def start(script: str, side: str, seed: int, args: Args, model: str, folder: Path) -> Process:
     task = _TASKS[script]
     flags = [*_FLAGS.get(script, []), *shlex.split(args.flags), "--seed", str(seed)]
@@ -129,9 +136,9 @@ def start(script: str, side: str, seed: int, args: Args, model: str, folder: Pat
         ours = parse(importlib.import_module(script).Args, script, task, flags)
     steps = args.steps or ours.run.steps
     write_rows(script, seed, (steps + 1) * ours.batch_size, args.eval_rows, folder)
-    threads = max(1, (os.cpu_count() or 1) // args.parallel)
-    env = {"OMP_NUM_THREADS": str(threads)} if args.parallel > 1 else {}
-    env |= os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    if threads := _threads(args):
+        env["OMP_NUM_THREADS"] = str(threads)
 
     if side == "ours":
         # A step too many, and stopped before it: so it writes no checkpoint and no export.
@@ -192,7 +199,8 @@ def measure(args: Args) -> tuple[Record, int]:
         known = flag[2:].removeprefix("no-").replace("-", "_") in config.flag_types(Compute)
         require(known, f"{flag} is neither in --help nor a device and precision flag of a script")
     chosen = ("model", "parallel", "steps", "eval_rows", "flags", "peer_options")
-    setting = {name: getattr(args, name) for name in chosen} | {"machine": machine()}
+    setting = {name: getattr(args, name) for name in chosen}
+    setting["machine"] = machine(tyro.cli(Compute, args=shlex.split(args.flags)), _threads(args))
     record: Record = {"setting": setting, "date": time.strftime("%Y-%m-%d"), "runs": {}}
     if args.out.exists():
         record["runs"] = read([args.out], setting)["runs"]

@@ -17,6 +17,7 @@ _SHOWN = {
     "dpo": ("loss", "DPO: loss"),
 }
 _SIDES = {"ours": ("plainrlhf", "#0b62c4", "-"), "trl": ("TRL", "#e8710a", "--")}
+_LENT = "On a CPU it is lent our output-head skip, allocator settings and matrix library."
 
 
 def _sides(record: Record, script: str) -> Iterator[tuple[str, list[Record]]]:
@@ -44,11 +45,14 @@ def table(record: Record) -> str:
             ends = [_spread(held_out[:, 0], 3), _spread(held_out[:, -1], 3)]
             times = [f"{at[:, 0].mean():.1f}", _spread(at[:, -1], 1), pace]
             rows.append([title, _SIDES[side][0], len(runs), at.shape[1], *ends, *times])
-            notes |= {f"TRL's side: {run['versions']}." for run in runs if run["versions"]}
+            notes |= {f"TRL's side: {run['versions']}. {_LENT}" for run in runs if run["versions"]}
         ours, theirs = (record["runs"].get(script, {}).get(side, {}) for side in _SIDES)
         if any(ours[seed]["prompts"] != theirs[seed]["prompts"] for seed in ours.keys() & theirs):
             notes.add(f"**In {script}, the two sides saw different prompt tokens.**")
-    notes |= {f"{key}: {setting[key]}." for key in ("flags", "eval_rows") if setting[key]}
+    if setting["flags"]:
+        notes.add(f"Our flags, of which TRL follows --device and --dtype: {setting['flags']}.")
+    if setting["eval_rows"]:
+        notes.add(f"Held-out rows: {setting['eval_rows']}.")
     if setting["peer_options"] != "{}":
         notes.add(f"TRL's options: {setting['peer_options']}.")
     header = ["Run", "Side", "Seeds", "Steps", "Held out, before", "Held out, after"]
@@ -83,11 +87,12 @@ def draw(record: Record, path: Path) -> None:
             by_step.plot([0, len(at)], held_out, "o", color=color, **dot)
         by_step.set(title=title, xlabel="step")
         by_step.locator_params("x", integer=True, nbins=6)
-        by_time.set(xlabel="seconds, start-up included", xlim=(0, None))
+        by_time.set(xlabel="seconds since launch", xlim=(0, None))
         for axes in by_step, by_time:
             axes.grid(alpha=0.25)
             axes.spines[["top", "right"]].set_visible(False)
     legend["range of the seeds"] = Line2D([], [], color="gray", alpha=0.3, lw=7)
     legend["held out"] = Line2D([], [], color="gray", marker="o", ls="")
-    figure.legend(legend.values(), legend, loc="outside lower center", ncols=4, frameon=False)
+    below = {"loc": "outside lower center", "ncols": 4, "frameon": False}
+    figure.legend(legend.values(), legend, title="Lines: training batches, mean of seeds", **below)
     figure.savefig(path, dpi=110)

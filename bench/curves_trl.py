@@ -151,7 +151,7 @@ def dpo(spec: Spec, tokenizer: Any) -> tuple[Any, Any]:
 def main() -> None:
     spec = json.loads(Path("spec.json").read_text())
     Path("run").mkdir()
-    # So that the time axis compares trainers, not libraries.
+    # On a CPU, TRL lacks two savings that have nothing to do with its trainers.
     _lent = _SETUP["lend_savings"](head_skip=spec["on_cpu"], onednn=spec["onednn"])
     tokenizer = transformers.AutoTokenizer.from_pretrained(spec["model"])
     trainer, evaluate = {"grpo": grpo, "dpo": dpo}[spec["script"]](spec, tokenizer)

@@ -27,15 +27,16 @@ PHASES = ("generate", "reference", "reward", "critic", "update")
 Results = dict[str, dict[str, list[Result]]]  # by workload and side: one per repeat
 
 
-def machine() -> str:
-    compute, info = Compute(), Path("/proc/cpuinfo")
+def machine(compute: Compute | None = None, threads: int | None = None) -> str:
+    """By default, with the device, precision and threads that a script takes unasked."""
+    compute, info = compute or Compute(), Path("/proc/cpuinfo")
     found = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
     chip = f"{found[1] if found else platform.machine()} ({os.cpu_count()} logical cores)"
     if compute.torch_device.type == "cuda":
         chip = f"{torch.cuda.get_device_name()}, {chip}"
     dtype = str(compute.torch_dtype).removeprefix("torch.")
     software = f"Python {platform.python_version()}, torch {torch.__version__}"
-    return f"{chip}, threads: {torch.get_num_threads()}, {dtype}, {software}"
+    return f"{chip}, threads: {threads or torch.get_num_threads()}, {dtype}, {software}"
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:

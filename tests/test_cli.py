@@ -12,6 +12,7 @@ from scripts import flags
 import ppo
 from infra import config
 from infra.cli import launch
+from infra.compute import Compute
 from infra.errors import UsageError
 
 SCRIPTS = ["ppo", "grpo", "dpo", "sft", "rm"]
@@ -167,3 +168,13 @@ def test_running_out_of_memory_names_the_scripts_flags_that_help(script, kind, m
 def test_a_bug_keeps_its_traceback(monkeypatch):
     with pytest.raises(RuntimeError, match="size"):
         _launch("sft", lambda args: torch.ones(2) + torch.ones(3), monkeypatch)
+
+
+@pytest.mark.parametrize(("gpus", "expected"), [(0, "cpu"), (2, "cuda")])
+def test_the_device_is_detected_and_one_that_is_not_there_is_refused(monkeypatch, gpus, expected):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    assert Compute().torch_device.type == expected and Compute("cpu").torch_device.type == "cpu"
+    for device, cause in ("tpu", "is unknown"), (f"cuda:{gpus}", f"torch sees {gpus} GPUs"):
+        with pytest.raises(UsageError, match=cause):
+            Compute(device)

@@ -50,6 +50,13 @@ def test_a_failed_run_is_reported(args, capsys, monkeypatch):
     assert capsys.readouterr().err.count("failed") == 4
 
 
+def test_the_record_names_the_precision_and_threads_that_ran(args, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr(curves.os, "cpu_count", lambda: 15)
+    record, _ = curves.measure(replace(args, seeds=(), flags="--dtype bfloat16", parallel=3))
+    assert "threads: 5, bfloat16" in record["setting"]["machine"]
+
+
 def test_flags_that_trl_would_not_get_are_refused(args):
     with pytest.raises(UsageError, match="--clip-high is neither"):
         curves.main(replace(args, flags="--compile --clip-high=0.3"))

@@ -428,6 +428,7 @@ def test_evaluation_reports_the_mean_reward_and_pass_at_k(options, expected, tra
     assert {k[5:]: v for k, v in line.items() if "pass@" in k} == pytest.approx(expected)
     assert line["eval/reward"] == pytest.approx(sum(MIXED + TIED) / 12)
     assert set(trace.tokens) == {"prefill", "decode"}
+    assert len(trace.samples("eval")) == 3 * (8 if "pass@8" in expected else 4)
 
 
 def test_a_greedy_group_of_one_may_be_evaluated(train):

@@ -193,3 +193,10 @@ def test_its_tensors_and_state_are_all_that_another_optimiser_needs_to_go_on():
         give(module, -0.1, 0.3)
     assert first.step() == second.step()
     assert list(map(values, old)) == list(map(values, new))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_moments_of_matrices_are_held_in_the_optim_dtype(dtype):
+    tensors = Optimizer(nn.Linear(3, 2), OptimArgs(optim_dtype=dtype), 1).tensors()
+    held = [(x.dim(), x.dtype) for name, x in tensors.items() if name.startswith("adamw.")]
+    assert held.count((2, getattr(torch, dtype))) == held.count((1, torch.float32)) == 2

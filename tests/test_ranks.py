@@ -56,17 +56,18 @@ def with_int8(flag):
 
 
 def recording_training_passes(folder, rank):
-    """A line for each: its tokens, and the rows of the head that this rank multiplies by."""
-    hidden_states, tokens = model.Transformer.hidden_states, []
+    """A line for each: its tokens, and this rank's states between blocks and rows of the head."""
+    hidden_states, seen = model.Transformer.hidden_states, {}
 
     def counted(self, ids, *args):
-        tokens.append(len(ids))
-        return hidden_states(self, ids, *args)
+        seen["tokens"] = len(ids)
+        with self.norm.register_forward_pre_hook(lambda _, x: seen.update(states=len(x[0]))):
+            return hidden_states(self, ids, *args)
 
     def head(hidden, weight, *args):
         if torch.is_grad_enabled():
             with (folder / f"{rank}.jsonl").open("a") as file:
-                print(json.dumps({"tokens": tokens[-1], "rows": len(weight)}), file=file)
+                print(json.dumps(seen | {"rows": len(weight)}), file=file)
         return torch_logprobs(hidden, weight, *args)
 
     model.Transformer.hidden_states, compute.select_logprobs = counted, lambda *_: head
@@ -84,6 +85,8 @@ def test_every_layout_gives_the_run_of_one_process(jobs, tmp_path, script, layou
     passes = [read_lines(tmp_path / f"{rank}.jsonl") for rank in range(count)]
     rows = [{line["rows"] for line in own} for own in passes]
     assert rows == ([{130}, {129}] * (count // 2) if tp == 2 else [{VOCAB_SIZE}] * count)
+    parts = 2 if "--sequence-parallel" in LAYOUTS[layout][1] else 1
+    assert {line["tokens"] / line["states"] for own in passes for line in own} == {parts}
     if count == 2 * tp:  # a step has too few rows to be even on four
         flags = jobs.flags(script, *JOBS[script], tmp_path / "alone")
         half = traced(script, tmp_path, *flags).tokens["update"] / 2

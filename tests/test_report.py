@@ -11,7 +11,7 @@ from runs import raising, train  # noqa: F401
 from scripts import evaluations, steps, write_lines
 
 from infra import trackers
-from infra.stats import Stats
+from infra.stats import Stats, peak_memory
 from tools import plot
 
 PHASES = {"generate", "reward", "critic", "reference", "update"}
@@ -26,6 +26,15 @@ def test_a_step_logs_its_phases_speed_and_memory_and_a_profile_names_them(train)
         assert 0.05 < line["peak_memory_gib"] < 500
     events = json.loads(Path("copy/trace.json").read_text())["traceEvents"]
     assert {event["name"] for event in events if event.get("cat") == "user_annotation"} >= PHASES
+
+
+@pytest.mark.parametrize(("platform", "peak"), [("linux", 3 * 2**20), ("darwin", 3 * 2**30)])
+def test_peak_memory_is_in_gib_whatever_the_systems_unit(monkeypatch, platform, peak):
+    monkeypatch.setattr(sys, "platform", platform)
+    monkeypatch.setattr("resource.getrusage", lambda who: type("Usage", (), {"ru_maxrss": peak}))
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: 2**29)
+    assert peak_memory() == {"peak_memory_gib": 3, "peak_gpu_memory_gib": 0.5}
 
 
 def test_the_summary_compares_the_first_and_last_evaluation_and_names_the_model(train, capsys):

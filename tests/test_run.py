@@ -1,6 +1,7 @@
 # ruff: noqa: F811
 import itertools
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -58,7 +59,8 @@ def test_a_start_that_failed_leaves_its_folder_reusable_and_no_new_one(train):
 def test_runs_without_an_out_dir_get_a_folder_each(train):
     train("sft", "None", "--steps 0")
     train("sft", "None", "--steps 0")
-    assert len(list(Path("runs").glob("sft-*/config.json"))) == 2
+    names = [path.parent.name for path in Path("runs").glob("*/config.json")]
+    assert len(names) == 2 and all(re.match(r"sft-20\d{6}-\d{6}", name) for name in names)
 
 
 def test_checkpoints_and_exports_follow_their_flags(train):

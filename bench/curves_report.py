@@ -93,6 +93,8 @@ def draw(record: Record, path: Path) -> None:
             axes.spines[["top", "right"]].set_visible(False)
     legend["range of the seeds"] = Line2D([], [], color="gray", alpha=0.3, lw=7)
     legend["held out"] = Line2D([], [], color="gray", marker="o", ls="")
-    below = {"loc": "outside lower center", "ncols": 4, "frameon": False}
-    figure.legend(legend.values(), legend, title="Lines: training batches, mean of seeds", **below)
+    title = "Lines: training batches, mean of seeds"
+    figure.legend(
+        legend.values(), legend, title=title, loc="outside lower center", ncols=4, frameon=False
+    )
     figure.savefig(path, dpi=110)

@@ -24,6 +24,10 @@ lint: .venv/.test
 	.venv/bin/python -m pip install --quiet -e .
 	touch $@
 
+# s3fs holds botocore back, and pip would try every newer boto3 before the one that matches it.
+# The tests import little of these large packages, so they are not compiled ahead.
 .venv/.test: .venv/.run
-	.venv/bin/python -m pip install --quiet -e ".[test]"
+	.venv/bin/python -m pip install --quiet s3fs
+	.venv/bin/python -m pip install --quiet --no-compile -e ".[test]" \
+		"boto3<=$$(.venv/bin/python -c 'import botocore; print(botocore.__version__)')"
 	touch $@

@@ -1,6 +1,8 @@
 """List a checkout's public names, one a line: `python tests/released.py FOLDER`.
 
-`released.txt` is that list for the last release. Write it again at each release, and only then.
+`released.txt` is that list for the last release. Write it again at each release, and only then, on
+Linux, where Triton imports. Keep the old list's lines that the new one lacks: a name that a module
+now imports or inherits still has its users.
 """
 
 import dataclasses
@@ -78,5 +80,5 @@ if __name__ == "__main__":
     sys.path.insert(0, str(root))
     for pattern in ("*.py", "infra/*.py", "kernels/*.py", "tasks/*.py"):
         for file in sorted(root.glob(pattern)):
-            if file.stem != "__init__" and not file.stem.endswith("_triton"):  # needs Linux
+            if file.stem != "__init__":
                 print(*_listing(".".join(file.relative_to(root).with_suffix("").parts)), sep="\n")

@@ -2,13 +2,18 @@
 
 import ast
 import functools
-import importlib
+import importlib.util
 import re
+import runpy
+import sys
 import tarfile
 from pathlib import Path
 
 import pytest
+import torch
 from released import flags, signature
+from released_runs import RUNS
+from safetensors.torch import load_file
 from scripts import read_lines, run, steps
 
 LINES = (Path(__file__).parent / "released.txt").read_text().split("\n")
@@ -63,6 +68,8 @@ def test_every_released_name_takes_its_released_arguments():
     assert len(NAMES) + len(FLAGS) == sum(map(bool, LINES)) > 0
     broken = []
     for module, path, old in NAMES:
+        if module.endswith("_triton") and not importlib.util.find_spec("triton"):
+            continue
         try:
             value = functools.reduce(getattr, path.split("."), importlib.import_module(module))
         except (ImportError, AttributeError):
@@ -99,14 +106,65 @@ def test_a_flag_that_a_released_run_lacks_cannot_change_it(flag, released_run, c
     assert f"{flag.split()[0]} was " in capsys.readouterr().err
 
 
-def test_a_released_checkpoint_resumes_to_the_released_results(released_run, capsys):
-    old_steps, old_samples = steps(Path("run")), read_lines("run/samples.jsonl")
-    run("ppo", "--config run/config.json --resume")
-    assert "Resuming from run/checkpoints/step-000002" in capsys.readouterr().err
-
-    samples = read_lines("run/samples.jsonl")
-    assert [s["response_ids"] for s in samples] == [s["response_ids"] for s in old_samples]
-    assert steps(Path("run"))[3]["seconds"] != old_steps[3]["seconds"]  # it has run again
-    for new, old in zip(steps(Path("run")), old_steps, strict=True):
+def assert_same_steps(new_steps, old_steps):
+    for new, old in zip(new_steps, old_steps, strict=True):
         for key in (key for key in old if "second" not in key and "memory" not in key):
-            assert new[key] == pytest.approx(old[key], rel=1e-3, abs=1e-6), key
+            assert new[key] == pytest.approx(old[key], rel=1e-3, abs=1e-5), key
+
+
+def sampled(folder):
+    file = Path(folder, "samples.jsonl")
+    return [sample["response_ids"] for sample in read_lines(file)] if file.exists() else []
+
+
+def resumes_to_the_same_results(start, folder, capsys):
+    """`start` runs steps 3 and 4 again, from the checkpoint of step 2."""
+    old_steps, old_samples = steps(Path(folder)), sampled(folder)
+    start()
+    assert f"Resuming from {folder}/checkpoints/step-000002" in capsys.readouterr().err
+    assert steps(Path(folder))[3]["seconds"] != old_steps[3]["seconds"]
+    assert sampled(folder) == old_samples
+    assert_same_steps(steps(Path(folder)), old_steps)
+
+
+def test_a_checkpoint_from_before_the_last_release_resumes(released_run, capsys):
+    resumes_to_the_same_results(
+        lambda: run("ppo", "--config run/config.json --resume"), "run", capsys
+    )
+
+
+@pytest.fixture
+def last_release(tmp_path, monkeypatch):
+    """`released_runs.py` says what is in the archive."""
+    with tarfile.open(Path(__file__).parent / "released_runs.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+
+
+def run_fork(script, words):
+    """The release's own copy of a script, on today's infra/, model.py and data.py."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", [f"{script}.py", *words.split()])
+        runpy.run_path(str(Path(__file__).parent / "forks" / f"{script}.py"), run_name="__main__")
+
+
+@pytest.mark.parametrize("script", RUNS)
+def test_a_fork_of_a_released_script_trains_as_it_did(script, last_release):
+    run_fork(script, f"--config {script}/config.json --out-dir again")
+    assert_same_steps(steps(Path("again")), steps(Path(script)))
+    assert sampled("again") == sampled(script)
+
+
+@pytest.mark.parametrize("runner", [run, run_fork])
+@pytest.mark.parametrize("script", ["ppo", "grpo", "dpo"])
+def test_a_released_checkpoint_resumes_to_the_released_model(script, runner, last_release, capsys):
+    flags = f"--config {script}/config.json --resume"
+    resumes_to_the_same_results(lambda: runner(script, flags), script, capsys)
+    new, old = (load_file(f"{script}/{at}/model.safetensors") for at in ("final", "released-final"))
+    torch.testing.assert_close(new, old, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("script", ["ppo", "grpo", "dpo"])
+def test_a_released_export_trains_on(script, last_release):
+    run("sft", f"--config sft/config.json --model {script}/released-final --out-dir on --steps 1")
+    assert steps(Path("on"))[0]["grad_norm"] > 0

@@ -1,0 +1,383 @@
+"""PPO for language models (Schulman et al. 2017; Ziegler et al. 2019).
+
+Each step samples responses, scores them, charges every token for its KL from the reference
+model, estimates advantages with a critic, and takes a few clipped steps on policy and critic.
+Unlike Ziegler et al., a response ends at its stop token, and losses are averaged over a whole
+optimiser step, so that --micro-batch-tokens never changes the result.
+The default task brings settings that differ from Args: see SETTINGS in tasks/sentiment.py.
+
+    python ppo.py --lr 3e-6 --kl-coeff 0.01
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from infra.cli import launch
+from infra.compute import Compute
+from infra.dataset import DataArgs
+from infra.flags import Count, NonNegative, Positive, Share, Size, only_with
+from infra.inputs import Inputs, ModelArgs
+from infra.optim import CriticOptimArgs, OptimArgs, Optimizer
+from infra.parallel import micro_batches
+from infra.rewards import RewardArgs
+from infra.rollout_flags import check_groups, check_kl_target, check_penalties, optimizer_steps
+from infra.run import Run, RunArgs
+from infra.sampler import Sampler, SamplerArgs
+from infra.stats import Stats, phase
+from model import Output, Response, Sampling, Transformer
+
+
+@dataclass(frozen=True)
+class Args:
+    batch_size: Size = 64  # Prompts per step.
+    group_size: Size = 1  # Responses per prompt.
+    minibatch_size: Size | None = None  # Responses per optimiser step; by default all.
+    update_epochs: Size = 2  # Passes over each rollout.
+    ref_model: str | None = None  # The model that KL is measured from; by default --model.
+    # shared (a value head on the policy), policy or reward (a separate copy of it), or a model.
+    critic: str = "shared"
+
+    gamma: Share = 1.0  # Discount per token.
+    gae_lambda: Share = 0.95  # 0 trusts the critic's next value, 1 only the rewards.
+    whiten_advantages: bool = True  # Give a rollout's advantages mean 0 and variance 1.
+    clip: Positive = 0.2  # The probability ratio is clipped to 1 ± clip.
+    clip_high: Positive | None = None  # Another upper clip: 1 + clip_high.
+    value_clip: Positive = 0.2  # A value is clipped to its old one ± value_clip.
+    value_coeff: NonNegative = 0.1  # Weight of the value loss.
+    entropy_coeff: NonNegative = 0.0  # Weight of the entropy bonus in the loss.
+    # Average over all tokens; over each response first; or as if all had --max-new-tokens.
+    loss_mean: Literal["token", "sequence", "fixed"] = "token"
+
+    kl_coeff: NonNegative = 0.05  # Weight of the KL in the reward; at 0 no reference is loaded.
+    kl_estimator: Literal["k1", "k2", "k3", "clamped"] = "k1"  # How a token's KL is estimated.
+    kl_target: Positive | None = None  # Adapt the weight to hold this KL per response.
+    kl_horizon: Size = 10_000  # Responses over which it adapts.
+    maxent_coeff: NonNegative = 0.0  # Weight of the entropy bonus in the reward.
+    # Pay it as H / length per token (full), H per token (none), the mean H at the end (merged),
+    # or as -logp of each token (sampled).
+    maxent_mode: Literal["full", "none", "merged", "sampled"] = "full"
+
+    no_stop_penalty: float | None = None  # Score, such as -1, of a response that was cut off.
+    penalty_mode: Literal["replace", "add"] = "replace"  # Whether it replaces the score or adds.
+    min_response_len: Count = 0  # Shorter ones pay --short-penalty or, at 0, --no-stop-penalty.
+    short_penalty: NonNegative = 0.0  # Taken off for each token short of --min-response-len.
+    overlong_buffer: Count = 0  # Over this many last tokens before the limit, a penalty ramps up.
+    overlong_penalty: NonNegative = 1.0  # Its size at the limit.
+    normalize_reward: bool = False  # Standardise scores by the mean and std of all so far.
+    reward_clip: Positive | None = None  # Clip scores to ± this.
+    whiten_rewards: bool = False  # Give a rollout's token rewards variance 1, keeping their mean.
+
+    process_reward: str | None = None  # A reward model that scores each step of a response.
+    process_mode: Literal["dense", "terminal"] = "dense"  # Pay at each step, or all at the end.
+    process_scheme: Literal["min", "prod"] = "min"  # How the steps' probabilities combine.
+    process_scale: NonNegative = 1.0  # Weight of the process reward.
+    process_bound: Share = 1.0  # A combined probability above this earns no more.
+    step_separator: str = "\n\n"  # The text that ends a step, for --process-reward.
+
+    models: ModelArgs = ModelArgs()
+    data: DataArgs = DataArgs()
+    sampling: Sampling = Sampling()
+    sampler: SamplerArgs = SamplerArgs()
+    rewards: RewardArgs = RewardArgs()
+    optim: OptimArgs = OptimArgs(lr=3e-6)
+    critic_optim: CriticOptimArgs = CriticOptimArgs()
+    compute: Compute = Compute()
+    run: RunArgs = RunArgs()
+    max_importance: Positive = 2.0  # Caps a token's correction for --quantize rollout.
+    dynamic_sampling: bool = False  # Replace groups whose scores' variance is 1e-6 or less (DAPO).
+    max_draws: Size = 32  # Batches of prompts to try for one step before giving up.
+
+    def __post_init__(self) -> None:
+        """Refuse flags that would be ignored, or cannot work together."""
+        only_with(self, "kl_coeff", "ref_model", "kl_estimator", "kl_target")
+        only_with(self, "maxent_coeff", "maxent_mode")
+        only_with(self, "process_reward", "process_mode", "process_scheme")
+        only_with(self, "process_reward", "process_scale", "process_bound")
+        check_groups(self)
+        check_penalties(self)
+        check_kl_target(self)
+        self.critic_optim.over(self.optim, self.critic == "shared")  # refuses what does not fit
+
+
+# The maths. Per-response tensors are [B]; per-token ones are flat, [n], response after response.
+# A response gets a score; its tokens get rewards.
+
+# For use with a process reward. Both numbers are from the code of Sun et al. 2024.
+UNJUDGED_SCORE = 0.25  # of a response that no --reward judges
+STEP_BONUS = 0.25  # shared among a response's steps
+
+
+@dataclass
+class State:
+    """What adapts from step to step, besides the weights."""
+
+    kl_coeff: float
+    count: int = 0  # scores so far, with their mean and summed squared deviations
+    mean: float = 0.0
+    squares: float = 0.0
+
+
+def informative(scores: Tensor) -> Tensor:
+    """Which groups DAPO's dynamic sampling keeps (Yu et al. 2025): [P, G] -> [P]."""
+    variance = (scores - scores.nanmean(dim=1, keepdim=True)).square().nanmean(dim=1)
+    return variance > 1e-6  # PaddleNLP's threshold, whatever the scale of the scores
+
+
+def penalize(scores: Tensor, lengths: Tensor, stopped: Tensor, args: Args) -> Tensor:
+    """Scores [B] after the penalties for not stopping, and for too few or too many tokens."""
+    missing = (args.min_response_len - lengths).clamp(min=0)
+    if args.no_stop_penalty is not None:  # torchtune's replaces the score, and TRL's adds to it
+        too_short = (missing > 0) & (args.short_penalty == 0)  # else it pays by the token, below
+        kept = scores if args.penalty_mode == "add" else 0.0
+        scores = torch.where(~stopped | too_short, kept + args.no_stop_penalty, scores)
+    if args.overlong_buffer:  # DAPO's soft overlong punishment (Yu et al. 2025, eq. 13)
+        excess = (lengths - (args.sampling.max_new_tokens - args.overlong_buffer)).clamp(min=0)
+        scores = scores - args.overlong_penalty * excess / args.overlong_buffer
+    return scores - args.short_penalty * missing  # as in GPT-Accelera
+
+
+def normalize(scores: Tensor, state: State) -> Tensor:
+    """Standardise by all scores so far, these included (Welford's running moments)."""
+    for score in scores.tolist():
+        state.count += 1
+        deviation = score - state.mean
+        state.mean += deviation / state.count
+        state.squares += deviation * (score - state.mean)
+    std = (state.squares / state.count) ** 0.5
+    return (scores - state.mean) / (std + 1e-8)
+
+
+def kl_estimate(logp: Tensor, logp_ref: Tensor, estimator: str) -> Tensor:
+    """KL(policy || reference) per token [n] (k1 to k3: Schulman 2020; clamped: GPT-Accelera)."""
+    d = logp - logp_ref
+    if estimator == "k3":
+        d = d.clamp(-20, 20)  # before the exponential, which would overflow
+        return torch.expm1(-d) + d
+    return {"k1": d, "k2": d**2 / 2, "clamped": d.clamp(min=0)}[estimator]
+
+
+def adapt_kl_coeff(coeff: float, kl: float, target: float, responses: int, horizon: int) -> float:
+    """A proportional controller on the KL per response (Ziegler et al. 2019, §2.2)."""
+    error = min(max(kl / target - 1, -0.2), 0.2)
+    return coeff * (1 + error * responses / horizon)  # this step size is from their code
+
+
+def at_end(x: Tensor, lengths: Tensor) -> Tensor:
+    """Put x [B] on each response's last token, and zeros elsewhere: [n]."""
+    return x.new_zeros(int(lengths.sum())).index_copy(0, lengths.cumsum(0) - 1, x)
+
+
+def entropy_reward(entropy: Tensor, lengths: Tensor, mode: str) -> Tensor:
+    """The sampling policy's entropy as a per-token reward [n], as in GPT-Accelera."""
+    if mode == "merged":  # a response's mean, paid on its last token
+        return at_end(torch.stack([x.mean() for x in entropy.split(lengths.tolist())]), lengths)
+    if mode == "full":  # the same total, paid token by token
+        return entropy / lengths.repeat_interleave(lengths)
+    return entropy  # undivided, so a longer response earns more
+
+
+def process_reward(step_ends: list[int], logits: Tensor, args: Args) -> Tensor:
+    """Rewards for one response's L tokens, from a logit for each of its J steps (Sun et al. 2024).
+
+    A step pays for how far it lowers the running minimum, and earns its share of STEP_BONUS.
+    """
+    p = logits.sigmoid().cumprod(0) if args.process_scheme == "prod" else logits.sigmoid()
+    lowest = torch.cat([p.new_tensor([args.process_bound]), p]).cummin(0).values  # [J + 1]
+    earned = args.process_scale * (lowest.diff() + STEP_BONUS / len(p))
+    paid_at = step_ends if args.process_mode == "dense" else step_ends[-1:] * len(p)
+    return p.new_zeros(step_ends[-1]).index_add(0, torch.tensor(paid_at).to(p.device) - 1, earned)
+
+
+def whiten(x: Tensor, keep_mean: bool = False) -> Tensor:
+    """Variance 1 over a rollout's tokens, and mean 0 unless it is kept (Ziegler et al.'s code)."""
+    variance = x.var() if len(x) > 1 else 0.0
+    whitened = (x - x.mean()) / (variance + 1e-8) ** 0.5
+    return whitened + x.mean() if keep_mean else whitened
+
+
+def gae(rewards: Tensor, values: Tensor, lengths: Tensor, gamma: float, lam: float) -> Tensor:
+    """Generalised advantage estimates [n] (Schulman et al. 2016, eq. 16)."""
+    r, v, ends = rewards.tolist(), values.tolist(), set(lengths.cumsum(0).tolist())
+    advantages = [0.0] * len(r)
+    for t in reversed(range(len(r))):
+        # Nothing follows a response's last token, even if it was cut off.
+        next_value, next_advantage = (0.0, 0.0) if t + 1 in ends else (v[t + 1], advantages[t + 1])
+        delta = r[t] + gamma * next_value - v[t]
+        advantages[t] = delta + gamma * lam * next_advantage
+    return rewards.new_tensor(advantages)
+
+
+def importance(logp: Tensor, logp_sampler: Tensor, max_importance: float) -> Tensor:
+    """Each token's weight [n] for having been drawn from an inexact copy (Yao et al. 2025).
+
+    It is exactly 1 for an exact copy. It is positive, so weighting the advantage weights the loss.
+    """
+    return (logp - logp_sampler).exp().clamp(max=max_importance)
+
+
+def policy_loss(
+    logp: Tensor, logp_old: Tensor, advantages: Tensor, clip: float, clip_high: float
+) -> tuple[Tensor, Tensor]:
+    """Minus L^CLIP per token [n] (Schulman et al. 2017, eq. 7), and where the clip acts."""
+    ratio = (logp - logp_old).clamp(max=20).exp()  # clamped against overflow
+    plain, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - clip, 1 + clip_high)
+    return torch.maximum(plain, clipped), clipped > plain
+
+
+def value_loss(values: Tensor, values_old: Tensor, returns: Tensor, clip: float) -> Tensor:
+    """Half the squared error per token [n], with no credit for moving further than `clip`."""
+    clipped = values.clamp(values_old - clip, values_old + clip)  # as in OpenAI's baselines
+    return torch.maximum((values - returns) ** 2, (clipped - returns) ** 2) / 2
+
+
+def loss_weights(lengths: Tensor, rows: Tensor, mean: str, max_len: int) -> Tensor:
+    """Each token's weight [n] in the loss of the optimiser step that takes `rows`."""
+    divisors: dict[str, Tensor | int] = {
+        "token": lengths[rows].sum(),  # DAPO (Yu et al. 2025)
+        "sequence": len(rows) * lengths,  # GRPO (Shao et al. 2024)
+        "fixed": len(rows) * max_len,  # Dr. GRPO (Liu et al. 2025); `max_len` is --max-new-tokens
+    }
+    return (torch.ones_like(lengths) / divisors[mean]).repeat_interleave(lengths)
+
+
+# The algorithm
+
+
+@dataclass
+class Rollout:
+    responses: list[Response]
+    lengths: Tensor  # [B]
+    logp_old: Tensor  # [n]
+    values_old: Tensor  # [n]
+    advantages: Tensor  # [n]
+    returns: Tensor  # [n]
+
+
+def rollout(
+    policy: Transformer,
+    critic: Transformer,
+    reference: Transformer | None,
+    sampler: Sampler,
+    state: State,
+    args: Args,
+    stats: Stats,
+) -> Rollout:
+    """Sample a batch of responses, and turn their scores into advantages."""
+    keep = informative if args.dynamic_sampling else None
+    # Responses to which no reward applies are left out.
+    responses, scores = sampler.sample_scored(policy, args.group_size, stats, keep, args.max_draws)
+    lengths = torch.tensor([response.length for response in responses], device=policy.device)
+    stopped = torch.tensor([response.stopped for response in responses], device=policy.device)
+    logp_sampler, entropy, values = Output.cat([response.output for response in responses])
+    logp_old = logp_sampler
+    if "rollout" in args.compute.quantize:  # an int8 copy sampled, so ask the policy itself
+        logp_old, entropy, values = sampler.infer(policy, responses)
+        stats.add(sampler_kl=kl_estimate(logp_sampler, logp_old, "k3"))
+    if critic is not policy:
+        with phase("critic"):
+            values = sampler.infer(critic, responses).value
+
+    # A score per response [B]
+    scores = penalize(scores, lengths, stopped, args)
+    if args.normalize_reward:
+        scores = normalize(scores, state)
+    if args.reward_clip:
+        scores = scores.clamp(-args.reward_clip, args.reward_clip)
+
+    # A reward per token [n]
+    rewards = at_end(scores, lengths)
+    if args.maxent_mode == "sampled":  # an estimate from the one token that was drawn
+        entropy = -logp_old
+    rewards += args.maxent_coeff * entropy_reward(entropy, lengths, args.maxent_mode)
+    if args.process_reward:
+        steps = sampler.score_steps(responses, sampled_only=True)
+        earned = [process_reward(step_ends, logits, args) for step_ends, logits in steps]
+        rewards += torch.cat(earned)
+        stats.add(process_reward=torch.stack([x.sum() for x in earned]))
+    if reference is not None:
+        with phase("reference"):
+            logp_ref = sampler.infer(reference, responses).logp
+        kl = kl_estimate(logp_old, logp_ref, args.kl_estimator)
+        rewards -= state.kl_coeff * kl  # Ziegler et al. 2019
+        kl_sum = kl.sum().item() / len(responses)
+        stats.add(kl=kl, kl_sum=kl_sum, kl_coeff=state.kl_coeff)
+        if args.kl_target:  # for the next rollout
+            state.kl_coeff = adapt_kl_coeff(
+                state.kl_coeff, kl_sum, args.kl_target, len(responses), args.kl_horizon
+            )
+    if args.whiten_rewards:
+        rewards = whiten(rewards, keep_mean=True)
+
+    # An advantage per token [n], and the critic's target
+    advantages = gae(rewards, values, lengths, args.gamma, args.gae_lambda)
+    returns = advantages + values
+    if args.whiten_advantages:
+        advantages = whiten(advantages)
+    advantages = advantages * importance(logp_old, logp_sampler, args.max_importance)
+    return Rollout(responses, lengths, logp_old, values, advantages, returns)
+
+
+@phase("update")
+def update(
+    policy: Transformer,
+    critic: Transformer,
+    optimizer: Optimizer,
+    r: Rollout,
+    args: Args,
+    stats: Stats,
+) -> None:
+    """A few epochs over one rollout, with an optimiser step per minibatch of `rows`."""
+    budget, clip_high = args.compute.micro_batch_tokens, args.clip_high or args.clip
+    for _ in range(args.update_epochs):
+        for rows in torch.randperm(len(r.responses)).split(args.minibatch_size or len(r.responses)):
+            weights = loss_weights(r.lengths, rows, args.loss_mean, args.sampling.max_new_tokens)
+            for batch in micro_batches(r.responses, budget, policy.device, rows.tolist()):
+                i = batch.index  # this micro-batch's tokens among the rollout's
+                logp, entropy, values = policy(batch, args.sampling.temperature)
+                policy_terms, clipped = policy_loss(
+                    logp, r.logp_old[i], r.advantages[i], args.clip, clip_high
+                )
+                # At weight 0 it is left out, which spares backward the entropy's gradient.
+                bonus = args.entropy_coeff * entropy if args.entropy_coeff else 0.0
+                loss = (weights[i] * (policy_terms - bonus)).sum()
+                if critic is not policy:  # one model's activations at a time
+                    loss.backward()
+                    loss = loss.detach()  # its gradient is taken, and its value still logged
+                    values = critic(batch).value
+                value_terms = value_loss(values, r.values_old[i], r.returns[i], args.value_clip)
+                loss = loss + args.value_coeff * (weights[i] * value_terms).sum()
+                loss.backward()
+
+                stats.tally(loss=loss)
+                stats.add(policy_loss=policy_terms, value_loss=value_terms, clip_fraction=clipped)
+                stats.add(approx_kl=(logp - r.logp_old[i]) ** 2 / 2)  # k2
+            stats.add(loss=stats.total("loss"), **optimizer.step())
+
+
+def main(args: Args) -> None:
+    run = Run(args)
+    inputs = Inputs(args, run, "prompts", reserve=args.sampling.max_new_tokens)
+    sampler = Sampler(args, inputs, run, args.process_reward, args.step_separator, UNJUDGED_SCORE)
+    critic_name = inputs.check_critic(args.critic, sampler.reward_models)
+    reference = inputs.load_reference(args.ref_model) if args.kl_coeff and inputs.steps else None
+    policy = inputs.load_policy()
+    optimizer = Optimizer(policy, args.optim, optimizer_steps(args, inputs.steps))
+    critic = inputs.attach_critic(critic_name, policy, optimizer, args.critic_optim)
+    state = State(args.kl_coeff)
+
+    with run.resumable(inputs, policy, optimizer, state=state):
+        while run.unfinished():
+            stats = Stats()
+            if run.evaluating:
+                sampler.evaluate(policy, 1, stats)
+            else:
+                r = rollout(policy, critic, reference, sampler, state, args, stats)
+                update(policy, critic, optimizer, r, args, stats)
+            run.log(stats)
+
+
+if __name__ == "__main__":
+    launch(main, Args, "ppo", default_task="sentiment", description=__doc__)

@@ -1,0 +1,80 @@
+"""Supervised fine-tuning: next-token cross-entropy on demonstrations (Ouyang et al. 2022, step 1).
+
+The loss covers every assistant turn and its end token. Rows are packed with no padding, and none
+attends to another. With --from-scratch, the same loss trains a new model from a config.
+The default task brings settings that differ from Args: see SETTINGS in tasks/sentiment.py.
+
+    python sft.py
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+from data import Example, Sample
+from infra.cli import launch
+from infra.compute import Compute
+from infra.dataset import DataArgs
+from infra.flags import Size
+from infra.inputs import Inputs, ModelArgs
+from infra.optim import OptimArgs, Optimizer
+from infra.parallel import micro_batches
+from infra.run import Run, RunArgs
+from infra.stats import Stats, phase
+from model import Transformer
+
+
+@dataclass(frozen=True)
+class Args:
+    batch_size: Size = 32  # Rows per step.
+    train_on_prompt: bool = False  # Train on every token, the prompt's and the user's turns too.
+    add_eos: bool = True  # End plain-text responses with the end token.
+
+    models: ModelArgs = ModelArgs()
+    data: DataArgs = DataArgs()
+    optim: OptimArgs = OptimArgs(lr=2e-5)
+    compute: Compute = Compute()
+    run: RunArgs = RunArgs()
+
+
+def targets(row: Example, args: Args) -> list[Sample]:
+    """The row with the tokens to train on as its response. Nothing predicts the very first."""
+    if args.train_on_prompt:
+        return [Sample(s.prompt[:1], s.prompt[1:] + s.response) for s in row.samples]
+    return row.samples
+
+
+def run_rows(policy: Transformer, rows: list[Example], args: Args, stats: Stats) -> None:
+    """Measure the loss of a batch and, unless gradients are off, accumulate its gradient."""
+    samples = [sample for row in rows for sample in targets(row, args)]
+    tokens = sum(sample.length for sample in samples)  # one divisor for all micro-batches
+    stats.count_tokens(samples)
+    for batch in micro_batches(samples, args.compute.micro_batch_tokens, policy.device):
+        logp, entropy, _ = policy(batch)  # [n]
+        if logp.requires_grad:
+            (-logp.sum() / tokens).backward()
+        stats.add(loss=-logp, entropy=entropy)
+
+
+def main(args: Args) -> None:
+    run = Run(args)
+    inputs = Inputs(args, run, "demonstrations", targets, add_eos=args.add_eos)
+    policy = inputs.load_policy()
+    optimizer = Optimizer(policy, args.optim, inputs.steps)
+
+    with run.resumable(inputs, policy, optimizer):
+        while run.unfinished():
+            stats = Stats()
+            if run.evaluating:
+                for rows in inputs.held_out_batches():
+                    with torch.no_grad():
+                        run_rows(policy, rows, args, stats)
+            else:
+                with phase("update"):
+                    run_rows(policy, inputs.loader.next(), args, stats)
+                    stats.add(**optimizer.step())
+            run.log(stats)
+
+
+if __name__ == "__main__":
+    launch(main, Args, "sft", default_task="sentiment", description=__doc__)

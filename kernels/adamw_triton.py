@@ -26,17 +26,17 @@ def _adamw_kernel(
     seconds: tl.tensor,
     first_scales: tl.tensor,  # unused unless the moments are uint8, as is the next
     second_scales: tl.tensor,
-    grad_scale: float,
-    weight1: float,
-    weight2: float,
-    keep: float,
-    size: float,
-    unbias: float,
-    eps: float,
-    key: int,
-    gap: int,  # entries of the whole tensor between this shard's rows
-    columns: int,
-    count: int,
+    grad_scale: tl.tensor,
+    weight1: tl.tensor,
+    weight2: tl.tensor,
+    keep: tl.tensor,
+    size: tl.tensor,
+    unbias: tl.tensor,
+    eps: tl.tensor,
+    key: tl.tensor,
+    gap: tl.tensor,  # entries of the whole tensor between this shard's rows
+    columns: tl.tensor,
+    count: tl.tensor,
     BLOCKS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:

@@ -62,10 +62,10 @@ def _prompt_kernel(
     members: tl.tensor,  # [P, G]
     parts: tl.tensor,  # out [B, H, N, D]
     part_lses: tl.tensor,  # out [B, H, N]
-    spans: int,
-    group_size: int,
-    window: int,
-    head_stride: int,
+    spans: tl.tensor,
+    group_size: tl.tensor,
+    window: tl.tensor,
+    head_stride: tl.tensor,
     K: tl.constexpr,
     R: tl.constexpr,
     D: tl.constexpr,
@@ -104,9 +104,9 @@ def _response_kernel(
     parts: tl.tensor,  # [B, H, N, D]
     part_lses: tl.tensor,  # [B, H, N]
     outputs: tl.tensor,  # out [B, H, D]
-    spans: int,
-    window: int,
-    head_stride: int,
+    spans: tl.tensor,
+    window: tl.tensor,
+    head_stride: tl.tensor,
     K: tl.constexpr,
     R: tl.constexpr,
     D: tl.constexpr,

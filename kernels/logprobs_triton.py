@@ -48,6 +48,8 @@ TILES = (
 )
 
 
+# Every kernel's numbers are annotated `tl.tensor`, which Triton ignores. `int` would force 32 bits
+# and hide that a stride is 1, without which loads are two bytes wide and not pipelined.
 @triton.jit
 def _token_block(BLOCK_N: tl.constexpr) -> tl.tensor:
     """This program's tokens. Indices are int64, since times a stride they can pass 2**31."""
@@ -59,8 +61,8 @@ def _token_block(BLOCK_N: tl.constexpr) -> tl.tensor:
 def _dot_rows(
     a: tl.tensor,  # [BLOCK_N] pointers to rows of hidden
     b: tl.tensor,  # [BLOCK_V] pointers to rows of weight
-    a_step: int,  # strides along a row
-    b_step: int,
+    a_step: tl.tensor,  # strides along a row
+    b_step: tl.tensor,
     D: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> tl.tensor:
@@ -84,14 +86,14 @@ def _forward_kernel(
     moments: tl.tensor,
     target_logits: tl.tensor,  # out [n]
     kept: tl.tensor,  # out [kept tiles, n, BLOCK_V]: x, measured from each tile's own top
-    scale: float,
-    n: int,
-    V: int,
-    kept_entries: int,  # entries below this are kept
-    hidden_stride: int,
-    hidden_step: int,
-    weight_stride: int,
-    weight_step: int,
+    scale: tl.tensor,
+    n: tl.tensor,
+    V: tl.tensor,
+    kept_entries: tl.tensor,  # entries below this are kept
+    hidden_stride: tl.tensor,
+    hidden_step: tl.tensor,
+    weight_stride: tl.tensor,
+    weight_step: tl.tensor,
     D: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_V: tl.constexpr,
@@ -134,14 +136,14 @@ def _backward_kernel(
     bases: tl.tensor,
     slopes: tl.tensor,
     grad_logits: tl.tensor,  # out [n, c]
-    scale: float,
-    n: int,
-    first: int,
-    c: int,
-    hidden_stride: int,
-    hidden_step: int,
-    chunk_stride: int,
-    chunk_step: int,
+    scale: tl.tensor,
+    n: tl.tensor,
+    first: tl.tensor,
+    c: tl.tensor,
+    hidden_stride: tl.tensor,
+    hidden_step: tl.tensor,
+    chunk_stride: tl.tensor,
+    chunk_step: tl.tensor,
     KEPT: tl.constexpr,
     D: tl.constexpr,
     BLOCK_N: tl.constexpr,

@@ -96,6 +96,7 @@ def triton_adamw(weight: Tensor, grad: Tensor, moments: Moments, step: Step) -> 
     assert all(x.is_contiguous() for x in tensors)
     count, columns = weight.numel(), weight.size(1)
     key = (step.key + 2**31) % 2**32 - 2**31  # as an int32
-    _adamw_kernel[(triton.cdiv(count, _BLOCKS * BLOCK),)](
-        *tensors, *map(float, step[:7]), key, step.stride - columns, columns, count, _BLOCKS, BLOCK
-    )
+    numbers = *map(float, step[:7]), key, step.stride - columns, columns, count
+    grid = (triton.cdiv(count, _BLOCKS * BLOCK),)
+    # Triton 3.9 warns unless fusion is chosen, since its default is about to change.
+    _adamw_kernel[grid](*tensors, *numbers, _BLOCKS, BLOCK, enable_fp_fusion=True)

@@ -135,12 +135,18 @@ def _response_kernel(
     tl.store(outputs + query[:, None] * D + dims[None, :], out, mask=inside)
 
 
-def _tiling(queries: int, head_dim: int, dtype: torch.dtype) -> dict[str, int]:
+def _before_ampere(device: torch.device) -> bool:
+    """Triton does not use the tensor cores of such a chip. A T4 is one."""
+    nvidia = device.type == "cuda" and torch.version.hip is None
+    return nvidia and torch.cuda.get_device_capability(device) < (8, 0)
+
+
+def _tiling(queries: int, head_dim: int, dtype: torch.dtype, scalar: bool) -> dict[str, int]:
     """`tl.dot` wants 16 or more a side. A tile of keys or values holds at most 16 KiB."""
     block_m, block_d = (max(16, triton.next_power_of_2(size)) for size in (queries, head_dim))
-    block_t = min(64, max(16, 2**14 // (block_d * dtype.itemsize)))
+    block_t = min(32 if scalar else 64, max(16, 2**14 // (block_d * dtype.itemsize)))
     sizes = {"BLOCK_M": block_m, "BLOCK_T": block_t, "BLOCK_D": block_d}
-    return {**sizes, "num_warps": 4, "num_stages": 2, "enable_fp_fusion": True}
+    return {**sizes, "num_warps": 8 if scalar else 4, "num_stages": 2, "enable_fp_fusion": True}
 
 
 def triton_decode(q: Tensor, shared: Tensor, own: Tensor, layout: Layout) -> Tensor:
@@ -155,12 +161,14 @@ def triton_decode(q: Tensor, shared: Tensor, own: Tensor, layout: Layout) -> Ten
     where = layout.starts.contiguous(), layout.positions.contiguous()
     parts = [q.new_empty(B, H, spans, width, dtype=torch.float32) for width in (D, 1)]
     out = torch.empty_like(q)
+    # Without tensor cores a product needs far more registers, so each thread gets less of it.
+    scalar = q.dtype == torch.float32 or _before_ampere(q.device)
 
     with torch.cuda.device_of(q):  # Triton launches on the current device
-        tiling = _tiling(min(G * R, 64), D, q.dtype)
+        tiling = _tiling(min(G * R, 32 if scalar else 64), D, q.dtype, scalar)
         grid = P * K, spans, triton.cdiv(G * R, tiling["BLOCK_M"])
         tensors = q, shared_k, shared_v, *where, layout.members, *parts
         _prompt_kernel[grid](*tensors, spans, G, window, S * D, K, R, D, _SPAN, **tiling)
-        tensors, tiling = (q, own_k, own_v, *where, *parts, out), _tiling(R, D, q.dtype)
+        tensors, tiling = (q, own_k, own_v, *where, *parts, out), _tiling(R, D, q.dtype, scalar)
         _response_kernel[(B * K,)](*tensors, spans, window, own.size(3) * D, K, R, D, **tiling)
     return out

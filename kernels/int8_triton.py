@@ -48,7 +48,8 @@ def _product_kernel(
 def _tiling(rows: int, dtype: torch.dtype) -> dict[str, int]:
     """Narrow in `out`, so that even one block of rows makes enough programs to fill a GPU."""
     tile = {"BLOCK_ROWS": 16 if rows <= 16 else 64, "BLOCK_OUT": 32}
-    return tile | {"BLOCK_IN": 256 // dtype.itemsize, "num_warps": 4, "num_stages": 3}
+    launch = {"num_warps": 4, "num_stages": 3, "enable_fp_fusion": True}
+    return tile | {"BLOCK_IN": 256 // dtype.itemsize} | launch
 
 
 def triton_int8(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:

@@ -172,7 +172,7 @@ def _backward_kernel(
 
 
 def _tiling(dtype: torch.dtype, amd: bool, tile: Tile = TILES[0]) -> dict[str, int]:
-    """A stage holds 128 bytes of each row. AMD has 64 KiB of shared memory, NVIDIA 99 or more."""
+    """A stage holds 128 bytes of each row. AMD has only 64 KiB of shared memory for them."""
     sizes = {"BLOCK_N": tile.tokens, "BLOCK_V": tile.entries, "BLOCK_D": 128 // dtype.itemsize}
     launch = {"num_warps": tile.warps, "num_stages": 2 if amd else tile.stages}
     # Fused into one instruction, scale * dot - top would not be exactly 0 at the top.

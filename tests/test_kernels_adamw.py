@@ -126,20 +126,3 @@ def test_the_interpreter_passes_the_kernels_cases():
     env = os.environ | {"TRITON_INTERPRET": "1"}
     child = subprocess.run(argv, env=env, capture_output=True, text=True, timeout=300)
     assert f"{len(DTYPES)} passed" in child.stdout, child.stdout
-
-
-@pytest.mark.skipif(TRITON_RUNS_HERE or not HAS_TRITON, reason="is for machines without a GPU")
-@pytest.mark.parametrize("moments", ["*bf16", "*u8"])
-def test_the_kernel_builds_for_a_real_chip(moments):
-    import triton
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
-
-    from kernels.adamw_triton import _BLOCKS
-    from kernels.adamw_triton import _adamw_kernel as kernel
-
-    types = ["*bf16"] * 2 + [moments] * 2 + ["*fp32"] * 2 + ["fp32"] * 7 + ["i32"] * 4
-    signature = dict(zip(kernel.arg_names, types + ["constexpr"] * 2, strict=True))
-    aligned = {(i,): [["tt.divisibility", 16]] for i in (*range(6), 15, 16)}
-    source = ASTSource(kernel, signature, {"BLOCKS": _BLOCKS, "BLOCK": BLOCK}, aligned)
-    assert "ld.global.v4" in triton.compile(source, GPUTarget("cuda", 90, 32)).asm["ptx"]

@@ -1,6 +1,11 @@
-"""The Triton kernels build for real chips, which takes no GPU."""
+"""The Triton kernels build well for real chips, which takes no GPU and runs nothing on one.
 
-import re
+Every build is of a launch that the kernel's own wrapper made, specialised by Triton's own binder.
+"""
+
+import importlib
+from pathlib import Path
+from typing import get_args
 
 import pytest
 import torch
@@ -9,81 +14,127 @@ triton = pytest.importorskip("triton")
 if triton.knobs.runtime.interpret:
     pytest.skip("interpreted kernels cannot be compiled", allow_module_level=True)
 
-from triton.backends.compiler import GPUTarget  # noqa: E402
-from triton.compiler import ASTSource  # noqa: E402
-
+from bench import kernel_builds  # noqa: E402
+from bench.kernel_builds import CHIPS, Args, KernelName, build, capture, specialise  # noqa: E402
 from kernels import decode_triton, logprobs_triton  # noqa: E402
 
-CHIPS = {  # target, KiB of shared memory per block, assembly language, matrix instruction
-    # sm_80 has 163 KiB, but its consumer siblings run the same tiles in 99.
-    "sm_80": (GPUTarget("cuda", 80, 32), 99, "ptx", r"mma\.sync.*bf16"),
-    "sm_90": (GPUTarget("cuda", 90, 32), 227, "ptx", r"wgmma\.mma_async.*bf16"),
-    "gfx942": (GPUTarget("hip", "gfx942", 64), 64, "amdgcn", r"v_mfma_f32.*bf16"),
-}
-TYPES = {
-    **dict.fromkeys(["hidden", "weight", "chunk", "grad_logits"], "*bf16"),
-    **dict.fromkeys(["tops", "totals", "moments", "target_logits"], "*fp32"),
-    **dict.fromkeys(["hits", "bases", "slopes"], "*fp32"),
-    **dict.fromkeys(["queries", "keys", "values", "outputs"], "*bf16"),
-    **dict.fromkeys(["parts", "part_lses"], "*fp32"),
-    **dict.fromkeys(["targets", "starts", "positions", "members"], "*i64"),
-    "kept": "*fp16",
-    "tile_tops": "*fp32",
-    "scale": "fp32",
-}
+KERNELS = get_args(KernelName)
+HEAD = ["head-forward", "head-backward-repeated"]
+DECODE = ["decode-prompt-8", "decode-response"]
+NO_PRODUCT = ["head-backward-kept", "adamw-bfloat16", "adamw-int8"]
+QWEN = {"heads": 28, "kv_heads": 4}  # a group of 8 has 56 queries, and so takes the largest tile
 
 
-def build(kernel, target, tiling, known):
-    """Specialise as a launch on contiguous tensors would, and compile.
-
-    Mistral 7B and Llama 3.1 8B differ only in their vocabulary, which is not compiled in.
-    """
-    options = {name: tiling.pop(name) for name in list(tiling) if name not in kernel.arg_names}
-    known = tiling | known | dict.fromkeys(["hidden_step", "weight_step", "chunk_step"], 1)
-    constants = {name: known[name] for name in kernel.arg_names if name in known}
-    signature = {
-        name: "constexpr" if name in known else TYPES.get(name, "i32") for name in kernel.arg_names
-    }
-    aligned = {
-        (i,): [["tt.divisibility", 16]]
-        for i, name in enumerate(kernel.arg_names)
-        if name not in {*known, *kernel.do_not_specialize, "scale"}
-    }
-    return triton.compile(ASTSource(kernel, signature, constants, aligned), target, options)
+def built(name, chip, **sizes):
+    return build(capture(name, CHIPS[chip], Args(**sizes)), CHIPS[chip])
 
 
-@pytest.mark.parametrize("kernel", ["_forward_kernel", "_backward_kernel"])
-@pytest.mark.parametrize("chip", CHIPS)
-def test_kernels_fit_shared_memory_and_use_matrix_instructions(chip, kernel):
-    target, shared_kib, language, matrix_instruction = CHIPS[chip]
-    tiling = logprobs_triton._tiling(torch.bfloat16, amd=target.backend == "hip")
-    known = {"D": 4096, "KEPT": False}
-    compiled = build(getattr(logprobs_triton, kernel), target, tiling, known)
-    assembly = compiled.asm[language]
-    assert compiled.metadata.shared <= shared_kib * 1024
-    assert re.search(matrix_instruction, assembly)
-    assert not re.search(r"\batom\.|\bred\.|global_atomic|buffer_atomic", assembly)
-    if target.backend == "cuda":  # loads are 16 bytes wide and overlap the arithmetic
-        assert "cp.async.cg" in assembly
+def assert_sound(result, name, chip, spilled=0):
+    # Only numbers of which there is one per row come singly, and only int8's scales have 2 bytes.
+    narrow = result.loads[1] + result.loads[2]
+    assert narrow <= (4 if name.startswith("int8") else 0)
+    wide = 8 if chip == "gfx942" and name.startswith("adamw") else 16  # its warps are twice as wide
+    assert result.loads[wide] + result.copies[wide] > 0
+    if chip in ("sm_80", "sm_89", "sm_90") and name not in NO_PRODUCT:
+        assert set(result.copies) == {16}  # loads overlap the arithmetic
+    assert result.spilled <= spilled
+    assert result.shared < CHIPS[chip].shared
+    assert result.atomics == 0
 
 
-@pytest.mark.parametrize("chip", CHIPS)
-def test_backward_builds_for_kept_logits_with_no_matrix_product(chip):
-    target, _, language, matrix_instruction = CHIPS[chip]
-    tiling = logprobs_triton._tiling(torch.bfloat16, amd=target.backend == "hip")
-    tiling |= logprobs_triton._ELEMENTWISE
-    compiled = build(logprobs_triton._backward_kernel, target, tiling, {"D": 4096, "KEPT": True})
-    assert not re.search(matrix_instruction, compiled.asm[language])
+def jit_functions():
+    for path in Path(decode_triton.__file__).parent.glob("*_triton.py"):
+        module = importlib.import_module(f"kernels.{path.stem}")
+        yield from (x for x in vars(module).values() if isinstance(x, triton.JITFunction))
 
 
-@pytest.mark.parametrize(("kernel", "queries"), [("_prompt_kernel", 64), ("_response_kernel", 4)])
-@pytest.mark.parametrize("chip", CHIPS)
-def test_decode_kernels_fit_shared_memory_and_use_matrix_instructions(chip, kernel, queries):
-    target, shared_kib, language, matrix_instruction = CHIPS[chip]
-    if queries < 64 and chip == "sm_90":  # wgmma takes 64 rows or more
-        matrix_instruction = CHIPS["sm_80"][3]
-    tiling = decode_triton._tiling(queries, 128, torch.bfloat16)
-    known = {"K": 8, "R": 4, "D": 128, "SPAN": decode_triton._SPAN}
-    compiled = build(getattr(decode_triton, kernel), target, tiling, known)
-    assert compiled.metadata.shared <= shared_kib * 1024
-    assert re.search(matrix_instruction, compiled.asm[language])
+def test_no_annotation_changes_what_is_built():
+    """Triton's binder overrides what it finds in a value only if `annotation_type` is set."""
+    typed = [(f.__name__, p.name) for f in jit_functions() for p in f.params if p.annotation_type]
+    assert typed == []
+
+
+def test_every_kernel_has_a_launch_to_build():
+    launched = {capture(name, CHIPS["sm_90"], Args()).kernel.__name__ for name in KERNELS}
+    assert launched == {f.__name__ for f in jit_functions() if f.__name__.endswith("_kernel")}
+
+
+def test_a_stride_annotated_as_int_shows_as_narrow_loads(monkeypatch):
+    for param in logprobs_triton._forward_kernel.params:
+        if param.name.endswith("_step"):
+            monkeypatch.setattr(param, "annotation_type", "i32")  # what Triton makes of `int`
+    result = built("head-forward", "sm_90")
+    assert result.loads[2] >= 32 and not result.copies
+
+
+def test_adamw_counts_a_weight_of_2_to_the_31_entries_in_64_bits():
+    launch = capture("adamw-int8", CHIPS["sm_90"], Args(vocab_size=2**18, hidden_size=2**13))
+    source, _ = specialise(launch, CHIPS["sm_90"])
+    assert (source.signature["count"], source.signature["key"]) == ("i64", "i32")
+    assert_sound(build(launch, CHIPS["sm_90"]), "adamw-int8", "sm_90")
+
+
+# sm_80 gets the same tiles as sm_89, and has more shared memory for them.
+@pytest.mark.parametrize("chip", ["sm_89", "sm_90", "gfx942"])
+@pytest.mark.parametrize("name", KERNELS)
+def test_kernels_load_widely_fit_and_use_matrix_instructions(name, chip):
+    result = built(name, chip, **QWEN)
+    assert_sound(result, name, chip)
+    matrix = "mfma" if chip == "gfx942" else "mma"
+    if chip == "sm_90" and name in (*HEAD, "decode-prompt-8"):  # these have the 64 rows it takes
+        matrix = "wgmma"
+    assert result.matrix == ("" if name in NO_PRODUCT else matrix)
+
+
+@pytest.mark.parametrize("name", ["head-forward", "decode-prompt-8", "int8-8"])
+def test_float16_and_a_small_models_sizes_build_as_well(name):
+    sizes = {"hidden_size": 896, "vocab_size": 151_665, "heads": 14, "kv_heads": 2, "head_dim": 64}
+    result = built(name, "sm_80", dtype="float16", **sizes)
+    assert_sound(result, name, "sm_80")
+    assert result.matrix == "mma"
+
+
+@pytest.mark.parametrize("name", ["head-forward", *DECODE, "int8-8"])
+def test_float32_is_not_rounded_for_the_tensor_cores_and_still_fits(name):
+    result = built(name, "sm_89", dtype="float32", **QWEN)
+    # ptxas may spill a few words to stay under a round number of registers, far below the limit.
+    assert_sound(result, name, "sm_89", spilled=32)
+    assert result.matrix == ""
+
+
+@pytest.mark.parametrize("name", [*DECODE, "adamw-int8"])
+def test_decode_and_adamw_fit_a_t4_with_room_to_spare(name):
+    result = built(name, "sm_75", **QWEN)
+    assert_sound(result, name, "sm_75")
+    assert result.shared <= CHIPS["sm_75"].shared // 2
+
+
+@pytest.mark.parametrize(("name", "spilled"), [("head-forward", 8192), ("int8-8", 256)])
+def test_other_products_fit_a_t4_but_spill_since_triton_leaves_its_tensor_cores_idle(name, spilled):
+    result = built(name, "sm_75")
+    assert_sound(result, name, "sm_75", spilled)
+    assert result.matrix == "" and result.spilled > 0
+
+
+@pytest.mark.parametrize(
+    ("device", "hip", "capability", "old"),
+    [
+        ("cuda", None, (7, 5), True),
+        ("cuda", None, (8, 0), False),
+        ("cuda", "7.0", (7, 5), False),
+        ("cpu", None, (7, 5), False),
+    ],
+)
+def test_only_nvidias_chips_before_ampere_are_old(monkeypatch, device, hip, capability, old):
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert decode_triton._before_ampere(torch.device(device)) == old
+
+
+def test_the_table_has_a_row_for_each_build_and_fails_if_one_does_not_fit(monkeypatch, capsys):
+    monkeypatch.setitem(CHIPS, "sm_89", CHIPS["sm_89"]._replace(shared=1024))
+    with pytest.raises(SystemExit, match="shared memory: head-forward on sm_89$"):
+        kernel_builds.main(Args(chips=("sm_89", "sm_90"), kernels=("head-forward", "adamw-int8")))
+    header, _, *rows = [x for x in capsys.readouterr().out.splitlines() if x.startswith("|")]
+    assert [row.count("|") for row in rows] == [header.count("|")] * 4
+    assert rows[1].startswith("| head-forward | sm_90 |") and rows[1].endswith("| wgmma |")

@@ -1,7 +1,6 @@
 """The int8 product against float64. Without a GPU, Triton's cases run in a child process."""
 
 import os
-import re
 import subprocess
 import sys
 
@@ -43,18 +42,3 @@ def test_all_of_this_holds_in_the_interpreter():
     env = os.environ | {"TRITON_INTERPRET": "1"}
     child = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
     assert child.returncode == 0, child.stdout + child.stderr
-
-
-@pytest.mark.skipif(INTERPRETED or not HAS_TRITON, reason="it needs Triton's compiler")
-@pytest.mark.parametrize("chip", ["sm_80", "sm_90", "gfx942"])
-def test_the_kernel_builds_for_real_chips(chip, monkeypatch):
-    import test_kernels_compile as chips
-
-    from kernels.int8_triton import _product_kernel, _tiling
-
-    types = dict.fromkeys(["x", "scales", "y"], "*bf16") | {"integers": "*i8"}
-    monkeypatch.setattr(chips, "TYPES", types)
-    target, shared_kib, language, _ = chips.CHIPS[chip]
-    compiled = chips.build(_product_kernel, target, _tiling(128, torch.bfloat16), {"IN": 4096})
-    assert compiled.metadata.shared <= shared_kib * 1024
-    assert re.search(r"(mma|mfma).*bf16", compiled.asm[language])

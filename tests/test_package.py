@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -71,6 +72,12 @@ def test_one_top_level_name_holds_all_the_source(site):
     for name in ("kernels", "tasks", "tools", "docs"):
         assert files(source / name) == files(ROOT / name)
     assert not (source / "tests").exists() and list(site.glob("*.dist-info/licenses/LICENSE"))
+
+
+def test_no_requirement_would_overwrite_the_triton_that_a_rocm_torch_brings(site):
+    [package] = metadata.distributions(path=[str(site)])
+    assert "torch>=2.11" in package.requires  # which lists the extras too
+    assert not [line for line in package.requires if "triton" in line]
 
 
 def test_ppo_runs_among_files_with_the_names_of_ours(site, tiny_lm, tmp_path):

@@ -197,6 +197,7 @@ class Rollout:
     logp_old: Tensor  # [n]
     logp_ref: Tensor | None  # [n], if the KL belongs in the loss
     advantages: Tensor  # [n]
+    logp_sampler: Tensor | None = None  # [n] as decoding computed it
 
 
 def respond(
@@ -229,13 +230,11 @@ def rollout(
     lengths = torch.tensor([response.length for response in responses], device=policy.device)
     stopped = torch.tensor([response.stopped for response in responses], device=policy.device)
     logp_old = logp_sampler = torch.cat([response.output.logp for response in responses])
+    inexact = "rollout" in args.compute.quantize  # an int8 copy sampled
     reused = optimizer_steps(args, 1) > 1  # if not, `update` never reads logp_old
-    if "rollout" in args.compute.quantize:  # an int8 copy sampled, so ask the policy itself
+    # In 16 bits, decoding and training round differently, by more than GSPO's tiny clip.
+    if inexact or (reused and args.ratio == "sequence" and policy.compute_dtype != torch.float32):
         logp_old = sampler.infer(policy, responses).logp
-        stats.add(sampler_kl=kl_estimate(logp_sampler, logp_old, "k3"))
-    elif reused and args.ratio == "sequence" and policy.compute_dtype != torch.float32:
-        # In bf16, decoding and training round differently, by more than GSPO's tiny clip.
-        logp_old = logp_sampler = sampler.infer(policy, responses).logp
     logp_ref = None
     if reference is not None:
         with phase("reference"):
@@ -260,8 +259,9 @@ def rollout(
         advantages = group_advantages(groups, args.advantage).flatten().repeat_interleave(lengths)
     if not args.dynamic_sampling:  # which has counted the groups of all its draws
         stats.add(no_signal=tied(groups))
-    advantages = advantages * importance(logp_old, logp_sampler, args.max_importance)
-    return Rollout(responses, lengths, logp_old, logp_ref, advantages)
+    if inexact:
+        advantages = advantages * importance(logp_old, logp_sampler, args.max_importance)
+    return Rollout(responses, lengths, logp_old, logp_ref, advantages, logp_sampler)
 
 
 @phase("update")
@@ -285,6 +285,8 @@ def update(policy: Transformer, optimizer: Optimizer, r: Rollout, args: Args, st
                 logp, entropy, _ = policy(batch, args.sampling.temperature)
                 log_ratio = logp - (logp.detach() if on_policy else r.logp_old[i])
                 stats.add(approx_kl=log_ratio**2 / 2)  # k2
+                if on_policy and r.logp_sampler is not None:
+                    stats.add(sampler_kl=kl_estimate(r.logp_sampler[i], logp, "k3"))
                 if args.ratio == "sequence":
                     log_ratio = sequence_mean(log_ratio, batch)
                 terms, clipped = policy_loss(log_ratio, r.advantages[i], args.clip, clip_high)

@@ -5,6 +5,7 @@ H query heads, K key/value heads, D head size, V vocabulary.
 Modules carry Hugging Face's names, so that checkpoints load as they are.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ from kernels.kv_store import KVStore
 from kernels.logits import float32_head
 from kernels.logprobs import FusedLogprobs, torch_logprobs
 from kernels.rope import Rope, stretch
+from kernels.sdpa import grouped_attention, score_mask
 from kernels.transcript import Transcript
 
 
@@ -80,21 +82,20 @@ def tree_attention(batch: Batch, window: int | None) -> Attend:
             for own, parent in zip(parts, batch.parents, strict=True)
         ]
 
-    def mask_for(size: int, keys: Tensor) -> Tensor | None:
+    def mask_for(size: int, keys: Tensor, dtype: torch.dtype) -> Tensor | None:
         """None for plain causal attention, which has the fastest kernels."""
         causal = len(keys) == size and (not window or size <= window)
-        return None if causal else visible(keys[-size:, None], keys, window)
+        return None if causal else score_mask(visible(keys[-size:, None], keys, window), dtype)
 
-    masks = list(map(mask_for, batch.sizes, with_parents(batch.positions, 0)))
+    @functools.cache  # for all layers
+    def masks(dtype: torch.dtype) -> list[Tensor | None]:
+        segments = zip(batch.sizes, with_parents(batch.positions, 0), strict=True)
+        return [mask_for(size, keys, dtype) for size, keys in segments]
 
     def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))  # [1, heads, T, D]
-        segments = q.split(batch.sizes, 2), with_parents(k, 2), with_parents(v, 2), masks
-        out = [
-            F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
-            for q, k, v, mask in zip(*segments, strict=True)
-        ]
-        return torch.cat(out, dim=2)[0].transpose(0, 1)
+        q, k, v = (x.transpose(0, 1) for x in (q, k, v))  # [heads, T, D]
+        segments = q.split(batch.sizes, 1), with_parents(k, 1), with_parents(v, 1), masks(q.dtype)
+        return torch.cat(list(map(grouped_attention, *segments)), dim=1).transpose(0, 1)
 
     return attend
 
@@ -209,7 +210,7 @@ class Transformer(nn.Module):
 
     def autocast(self) -> torch.autocast:
         mixed = self.compute_dtype != torch.float32
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=mixed)
+        return torch.autocast(self.device.type, self.compute_dtype if mixed else None, mixed)
 
     def hidden_states(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """[T] -> [T, hidden_size]"""
@@ -299,7 +300,17 @@ class KVCache(KVStore):
 
     def __init__(self, prompts: Batch, group_size: int, window: int | None) -> None:
         super().__init__(prompts.sizes, group_size, prompts.tokens.device)
-        self.window, self.prompt_attention = window, tree_attention(prompts, window)
+        self.window, self.prompts, self.tree_attention = window, prompts, tree_attention
+
+    @functools.cached_property
+    def prompt_attention(self) -> Attend:
+        return self.tree_attention(self.prompts, self.window)
+
+    def read(self, model: Transformer, prompts: Batch) -> Tensor:
+        """Take in some of the prompts. Returns their last states."""
+        self.expect(prompts.rows, prompts.sources)
+        self.prompt_attention = self.tree_attention(prompts, self.window)
+        return model.hidden_states(prompts.tokens, prompts.positions, self.prefill)[prompts.sources]
 
     def prefill(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         self.add_layer(k, v)  # once for a prompt's whole group
@@ -365,6 +376,7 @@ def generate(
     sampling: Sampling,
     group_size: int = 1,
     decode: Callable[[list[int]], str] | None = None,  # needed for `sampling.stop`
+    max_tokens: int | None = None,  # of prompts in one pass, but at least one prompt
 ) -> list[Response]:
     """Sample `group_size` responses to each prompt: P x G of them, prompt by prompt.
 
@@ -384,19 +396,23 @@ def generate(
         for row, prompt in enumerate(prompt_of):
             seen[row, prompt] = True
 
+    stop_ids = set(sampling.stop_ids)
+
     def ends(ids: list[int]) -> bool:
-        if ids[-1] in sampling.stop_ids:
+        if ids[-1] in stop_ids:
             return True
         may_stop = len(ids) > sampling.min_new_tokens
         return bool(may_stop and decode and sampling.stop and completes(ids, sampling.stop, decode))
 
     # One placeholder target per prompt makes `sources` the prompts' last states.
-    batch = pack([Sample(prompt, [0]) for prompt in prompts], device, share=False)
-    cache = model.new_cache(batch, group_size, model.config.window)
+    samples = [Sample(prompt, [0]) for prompt in prompts]
+    cache = model.new_cache(pack(samples, device, share=False), group_size, model.config.window)
+    cache.limit = limit - 1  # the last token is not fed
     head = float32_head(model.lm_head, model.compute_dtype, model.fused_logprobs)
     with model.autocast():  # around the whole loop, so that weights are cast only once
-        hidden = model.hidden_states(batch.tokens, batch.positions, cache.prefill)
-        hidden = hidden[batch.sources].repeat_interleave(group_size, dim=0)
+        batches = micro_batches(samples, max_tokens or sum(cache.sizes), device)
+        hidden = torch.cat([cache.read(model, batch) for batch in batches])
+        hidden = hidden.repeat_interleave(group_size, dim=0)
         for t in range(limit):
             logits = head(hidden)  # [B, V]
             may_stop, last = t >= sampling.min_new_tokens, t + 1 == limit

@@ -3,7 +3,7 @@
 Each step samples responses, scores them, charges every token for its KL from the reference
 model, estimates advantages with a critic, and takes a few clipped steps on policy and critic.
 Unlike Ziegler et al., a response ends at its stop token, and losses are averaged over a whole
-optimiser step, so that --micro-batch-tokens never changes the result.
+optimiser step, so that --micro-batch-tokens changes the result only by rounding.
 The default task brings settings that differ from Args: see SETTINGS in tasks/sentiment.py.
 
     python ppo.py --lr 3e-6 --kl-coeff 0.01
@@ -254,6 +254,7 @@ class Rollout:
     values_old: Tensor  # [n]
     advantages: Tensor  # [n]
     returns: Tensor  # [n]
+    logp_sampler: Tensor | None = None  # [n] as decoding computed it
 
 
 def rollout(
@@ -275,7 +276,6 @@ def rollout(
     logp_old = logp_sampler
     if "rollout" in args.compute.quantize:  # an int8 copy sampled, so ask the policy itself
         logp_old, entropy, values = sampler.infer(policy, responses)
-        stats.add(sampler_kl=kl_estimate(logp_sampler, logp_old, "k3"))
     if critic is not policy:
         with phase("critic"):
             values = sampler.infer(critic, responses).value
@@ -317,7 +317,7 @@ def rollout(
     if args.whiten_advantages:
         advantages = whiten(advantages)
     advantages = advantages * importance(logp_old, logp_sampler, args.max_importance)
-    return Rollout(responses, lengths, logp_old, values, advantages, returns)
+    return Rollout(responses, lengths, logp_old, values, advantages, returns, logp_sampler)
 
 
 @phase("update")
@@ -331,6 +331,7 @@ def update(
 ) -> None:
     """A few epochs over one rollout, with an optimiser step per minibatch of `rows`."""
     budget, clip_high = args.compute.micro_batch_tokens, args.clip_high or args.clip
+    on_policy = True  # until the first optimiser step, the policy is the one that sampled
     for _ in range(args.update_epochs):
         for rows in torch.randperm(len(r.responses)).split(args.minibatch_size or len(r.responses)):
             weights = loss_weights(r.lengths, rows, args.loss_mean, args.sampling.max_new_tokens)
@@ -354,7 +355,10 @@ def update(
                 stats.tally(loss=loss)
                 stats.add(policy_loss=policy_terms, value_loss=value_terms, clip_fraction=clipped)
                 stats.add(approx_kl=(logp - r.logp_old[i]) ** 2 / 2)  # k2
+                if on_policy and r.logp_sampler is not None:
+                    stats.add(sampler_kl=kl_estimate(r.logp_sampler[i], logp, "k3"))
             stats.add(loss=stats.total("loss"), **optimizer.step())
+            on_policy = False
 
 
 def main(args: Args) -> None:

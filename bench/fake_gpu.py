@@ -65,7 +65,7 @@ def gpu_paths() -> Iterator[None]:
         "infra.adam.compare": nothing,
         "infra.quantize.select_int8": lambda *_: triton_int8,
         "infra.fast_paths.FastPaths._gpu_paths": True,
-        "infra.fast_paths.FastPaths._passes": lambda *_: True,
+        "infra.fast_paths.FastPaths._first_right": lambda self, name, plugs, *_: plugs[:1],
         "infra.fast_paths.cuda_graph": _graph,
         "infra.flex._compiled": lambda: _Attention.apply,
         "torch.nn.functional.rms_norm": _Norm.apply,

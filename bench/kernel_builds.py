@@ -166,7 +166,7 @@ def capture(name: str, chip: Chip, args: Args) -> Launch:
     with (
         mock.patch.object(JITFunction, "run", run),
         mock.patch("torch.version.hip", "any version" if amd else None),
-        mock.patch("kernels.decode_triton._before_ampere", return_value=old),
+        mock.patch("kernels.decode_triton.before_ampere", return_value=old),
     ):
         call(args, chip.dtype if args.dtype == "auto" else getattr(torch, args.dtype))
     if not launches:

@@ -87,8 +87,8 @@ def _memory_advice(types: dict[str, Any]) -> str:
     savers = listed("precompute_ref", "activation_checkpointing", "offload")
     add = f", or add {savers}" if savers else ""
     return (
-        f"Lower {listed('micro_batch_tokens', 'rollout_batch_size')}{add}: that changes no "
-        "result, and works with --resume. A new run can also lower "
+        f"Lower {listed('micro_batch_tokens', 'rollout_batch_size')}{add}: that changes "
+        "results only by rounding, and works with --resume. A new run can also lower "
         f"{listed('max_len', 'max_new_tokens')}, or take a smaller --model."
     )
 

@@ -7,14 +7,14 @@ from typing import Literal
 import torch
 
 from infra import host
-from infra.errors import UsageError, notify_once, require
+from infra.devices import check_device
+from infra.errors import UsageError, require
 from infra.fast_paths import FastPaths
 from infra.flags import Size
 from infra.offload import Stage, stream_blocks
 from infra.ranks import world
 from infra.recompute import recompute_blocks
 from kernels.logprobs import FusedLogprobs
-from kernels.select import KernelUnavailable, select_logprobs
 from model import Transformer
 
 
@@ -23,12 +23,13 @@ class Compute:
     """Device and precision."""
 
     device: str = "auto"  # cpu, cuda or cuda:N; auto takes a GPU if there is one.
-    # Of matrix products; auto is bfloat16 on a GPU, and for bfloat16 weights. Losses stay float32.
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    # Of matrix products; losses stay float32. On a GPU, auto is bfloat16, or float16 with loss
+    # scaling where the card has none. On a CPU it is --param-dtype.
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     # On a GPU, auto takes Triton, FlexAttention and CUDA graphs, each after a check; torch, none.
     kernels: Literal["auto", "triton", "torch"] = "auto"
     compile: bool = False  # Run each block through torch.compile: a slower start, faster steps.
-    # Tokens per pass: changes memory and speed, never the result.
+    # Tokens per pass. It changes memory and speed, and the result only by rounding.
     micro_batch_tokens: Size = 2048 if torch.cuda.is_available() else 768
     # Of trained matrices and their gradients; bfloat16 updates are rounded stochastically.
     param_dtype: Literal["float32", "bfloat16"] = "float32"
@@ -43,11 +44,12 @@ class Compute:
         if self.device not in ("auto", "cpu", "cuda") and not (kind == "cuda" and index.isdigit()):
             raise UsageError(f"--device {self.device} is unknown; use auto, cpu, cuda or cuda:N")
         if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
+            check_device(self.device)  # raises with the cause, where it is known
             raise UsageError(
                 f"--device {self.device}: torch sees {torch.cuda.device_count()} GPUs; "
                 "use --device cpu, or install a GPU build of torch"
             )
-        mixed = self.param_dtype == "float32" or self.dtype != "float32"
+        mixed = self.param_dtype == "float32" or self.dtype in ("auto", "bfloat16")
         require(mixed, "--param-dtype bfloat16 needs --dtype bfloat16 or auto")
         require(
             not self.offload or host.is_apart_from(self.torch_device),
@@ -69,9 +71,10 @@ class Compute:
     def torch_dtype(self) -> torch.dtype:
         if self.dtype != "auto":
             return getattr(torch, self.dtype)
-        on_gpu = self.torch_device.type == "cuda"
-        fast = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
-        return torch.bfloat16 if fast else self.torch_param_dtype
+        if self.torch_device.type != "cuda" or self.param_dtype != "float32":
+            return self.torch_param_dtype
+        has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if has_bfloat16 else torch.float16
 
     @property
     def torch_param_dtype(self) -> torch.dtype:
@@ -79,10 +82,11 @@ class Compute:
 
     @functools.cached_property
     def fused_logprobs(self) -> FusedLogprobs:
-        try:
-            return select_logprobs(self.kernels, self.torch_device, self.torch_dtype, notify_once)
-        except KernelUnavailable as error:
-            raise UsageError(f"--kernels {self.kernels}: {error}") from error
+        return self.checked_head(hidden_size=80)
+
+    def checked_head(self, hidden_size: int) -> FusedLogprobs:
+        """The fused output head, after a check at this width."""
+        return self._fast_paths.head(hidden_size)
 
     @functools.cached_property
     def _fast_paths(self) -> FastPaths:
@@ -107,11 +111,8 @@ class Compute:
 
     def apply(self, model: Transformer) -> Transformer:
         """Give a model this precision, these kernels and these ways to save memory."""
-        model.compute_dtype, model.fused_logprobs = self.torch_dtype, self.fused_logprobs
-        try:
-            self._fast_paths.apply(model)
-        except KernelUnavailable as error:
-            raise UsageError(f"--kernels {self.kernels}: {error}") from error
+        model.compute_dtype = self.torch_dtype
+        self._fast_paths.apply(model)
         if self._streams:
             stream_blocks(model, self._pool)
         # Without it, backward would hold on to every block's copy of its weights.

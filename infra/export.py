@@ -4,7 +4,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -17,6 +17,7 @@ from infra import ranks
 from infra.hf_config import raw_config, rope_parameters
 from infra.hub import ModelFiles
 from infra.lora import LoraLinear, adapters
+from infra.matrices import is_matrix
 from infra.quantize import Int8Linear
 from infra.shards import lending, whole
 from infra.urls import redact
@@ -33,7 +34,7 @@ _STALE = (
 # These describe the source's files or code, not ours.
 _SOURCE_ONLY = ("_name_or_path", "auto_map", "transformers_version", "transformers_weights")
 _LABEL_KEYS = ("id2label", "label2id", "num_labels", "problem_type", "step_separator")
-_DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16"}
+_DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 
 
 @dataclass(frozen=True)
@@ -63,15 +64,20 @@ def export(
     tokenizer: _Tokenizer,
     folder: Path,
     notes: dict[str, Any] | None = None,
+    float32: bool = False,
 ) -> None:
     """Write `model`, which was loaded from `source`, into `folder`.
 
     A model with a language head becomes a causal LM, and loses any value head beside it.
     One without becomes a sequence classifier with one label. Adapters are merged into the
     weights, and also written to adapter/ in PEFT's format. `notes` go into config.json.
+    Matrices are rounded as the model's products round them, unless all is to be `float32`.
     """
     vocab_size = ranks.first(_describe, model, source, tokenizer, folder, notes or {})
-    _write_weights(_tensors(model, vocab_size), folder)
+    tensors = _tensors(model, vocab_size)
+    if float32:
+        tensors = {key: replace(x, dtype=torch.float32) for key, x in tensors.items()}
+    _write_weights(tensors, folder)
     if adapters(model):  # apart, since transformers would add an adapter to the model beside it
         ranks.first(_write_adapter, model, source, folder / "adapter")
 
@@ -135,12 +141,14 @@ def _from_whole(layer: nn.Module, make: Callable[[], Tensor]) -> Tensor:
 
 
 def _tensors(model: Transformer, vocab_size: int) -> dict[str, _Pending]:
-    """By Hugging Face's names, each in a type that loses nothing."""
+    """By Hugging Face's names, with the matrices that the model's products see."""
     state = {
         key.replace(".base.", "."): _as_held(tensor)
         for key, tensor in model.state_dict().items()
         if ".lora_" not in key and not key.endswith(".scale")
     }
+    for key in filter(is_matrix, state) if model.compute_dtype != torch.float32 else ():
+        state[key] = replace(state[key], dtype=model.compute_dtype)
     for name, layer in model.named_modules():
         if isinstance(layer, LoraLinear):
             shape = state[f"{name}.weight"].shape

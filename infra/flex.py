@@ -21,8 +21,14 @@ from model import Attend
 _BLOCK = 128
 
 
-def flex_tree_attention(batch: Batch, window: int | None) -> Attend:
-    """As `model.tree_attention`."""
+def _small_tiles(side: int) -> Any:
+    """Options for a card whose shared memory cannot hold the tiles that torch picks."""
+    sides = "fwd_BLOCK_M fwd_BLOCK_N bwd_BLOCK_M1 bwd_BLOCK_N1 bwd_BLOCK_M2 bwd_BLOCK_N2".split()
+    return dict.fromkeys(sides, side) | {"num_stages": 1, "num_warps": 4}
+
+
+def flex_tree_attention(batch: Batch, window: int | None, tile: int | None = None) -> Attend:
+    """As `model.tree_attention`. torch picks the kernel's tiles, unless `tile` gives their side."""
     tokens = len(batch.tokens)
     # Whole blocks and at least two, or some lengths would be compiled as special cases.
     padded = max(2, -(-tokens // _BLOCK)) * _BLOCK
@@ -32,7 +38,7 @@ def flex_tree_attention(batch: Batch, window: int | None) -> Attend:
     def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))  # [1, heads, T, D]
         q, k, v = (vary(F.pad(x, (0, 0, 0, padded - tokens)).contiguous(), 2) for x in (q, k, v))
-        return _compiled()(q, k, v, runs, tables)[0, :, :tokens].transpose(0, 1)
+        return _compiled()(q, k, v, runs, tables, tile)[0, :, :tokens].transpose(0, 1)
 
     return attend
 
@@ -76,7 +82,9 @@ def _block_tables(parent_first: Tensor, parent_end: Tensor, own_first: Tensor) -
     return tables
 
 
-def _flex(q: Tensor, k: Tensor, v: Tensor, runs: list[Tensor], tables: list[Tensor]) -> Tensor:
+def _flex(
+    q: Tensor, k: Tensor, v: Tensor, runs: list[Tensor], tables: list[Tensor], tile: int | None
+) -> Tensor:
     parent_first, parent_end, own_first = runs
 
     def sees(batch: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
@@ -84,7 +92,8 @@ def _flex(q: Tensor, k: Tensor, v: Tensor, runs: list[Tensor], tables: list[Tens
 
     # Made in here, where its lengths are symbols and not constants.
     arguments: list[Any] = [(q.size(2), q.size(2)), *tables, (_BLOCK, _BLOCK), sees]
-    return flex_attention(q, k, v, block_mask=BlockMask(*arguments), enable_gqa=True)
+    mask, options = BlockMask(*arguments), _small_tiles(tile) if tile else None
+    return flex_attention(q, k, v, block_mask=mask, enable_gqa=True, kernel_options=options)
 
 
 @functools.cache

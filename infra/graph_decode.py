@@ -9,7 +9,6 @@ import functools
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from data import Batch
@@ -71,7 +70,7 @@ class StaticCache(KVCache):
     ) -> None:
         super().__init__(prompts, group_size, window)
         if tree_attention:
-            self.prompt_attention = tree_attention(prompts, window)
+            self.tree_attention = tree_attention
         self._attention, self._capture = attention, capture
         self._replay: Step | None = None
         # The step's inputs: a token per row, and the column of `own` that it goes in.
@@ -80,8 +79,7 @@ class StaticCache(KVCache):
     def step(self, model: Transformer, tokens: Tensor) -> Tensor:
         if self.length == self.own[0].size(3):
             self._replay = None
-            for layer, kv in enumerate(self.own):
-                self.own[layer] = F.pad(kv, (0, 0, 0, max(self.GROWTH, self.length // 2)))
+            self.grow(max(self.GROWTH, self.length // 2))
         tokens = self._tokens[: len(tokens)].copy_(tokens)
         self._column.fill_(self.length)
         self.length += 1

@@ -73,11 +73,11 @@ class Inputs:
         self._int8_base = "base" in self.compute.quantize
         self._adapted: Transformer | None = None  # the policy, where it is the reference too
         self._policy_taken = False
-        self.compute.fused_logprobs  # noqa: B018 (refuses kernels that cannot run here)
         if self.compute.torch_device.type == "cpu":
             keep_freed_memory()
         head: Any = "any" if kind == "labelled" else "lm"
         self.config = weights.check_model(models.model, head, models.from_scratch)
+        self.compute.checked_head(self.config.hidden_size)  # refuses kernels that cannot run here
         self.tokenizer = load_tokenizer(
             models.tokenizer or models.model,
             models.chat_template,
@@ -111,7 +111,8 @@ class Inputs:
         self.steps: int = args.run.steps if epochs is None else self.loader.steps
         notify(
             f"{len(self.train):,} training rows, {len(self.held_out):,} held out; "
-            f"{self.steps:,} steps on {ranks.describe(self.compute.torch_device)}. "
+            f"{self.steps:,} steps on {ranks.describe(self.compute.torch_device)}, "
+            f"in {str(self.compute.torch_dtype).removeprefix('torch.')}. "
             "The first example:\n"
             + preview(replace(self.train[0], samples=targets(self.train[0], args)), self.tokenizer)
         )

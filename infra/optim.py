@@ -14,6 +14,7 @@ from infra import shards
 from infra.adam import Adam, Rule
 from infra.errors import UsageError, notify, require
 from infra.flags import NonNegative, Positive, Size
+from infra.loss_scale import LossScale
 
 _Beta = Annotated[float, Ge(0), Lt(1)]
 _Schedule = Literal["constant", "linear", "cosine"]
@@ -113,6 +114,7 @@ class Optimizer:
         self._groups: list[tuple[str, str, OptimArgs, list[str]]] = []
         self._clipped: dict[str, tuple[list[str], float]] = {}  # by their norm's metric
         self._early: dict[str, float] = {}  # gradient norms of those stepped inside backward
+        self._scale: LossScale | None = None  # for float16
         self._add("policy", policy, args, "lr", "grad_norm")
 
     def add_critic(self, critic: nn.Module, args: CriticOptimArgs, shared: bool) -> None:
@@ -125,6 +127,9 @@ class Optimizer:
         for name, p in named.items():
             self._adam.check(name, p)
         self._parameters |= named
+        if getattr(module, "compute_dtype", None) == torch.float16:
+            self._scale = self._scale or LossScale()
+            self._scale.watch(module)
         matrices = [name for name, p in named.items() if p.ndim > 1]
         vectors = [name for name, p in named.items() if p.ndim <= 1]
         self._clipped.setdefault(norm, ([], args.max_grad_norm))[0].extend(named)
@@ -142,15 +147,22 @@ class Optimizer:
         for rate, _, args, _ in self._groups:
             stats[rate] = self._rule(args).lr
 
-        self._skips = 0 if finite else self._skips + 1
+        cure = ""
+        if self._scale:
+            stats["loss_scale"] = self._scale.value
+            if self._scale.update(finite):
+                cure = f" float16's loss scale falls to {self._scale.value:g}."
+        self._skips = 0 if finite or cure else self._skips + 1
         if self._skips >= _MAX_SKIPS:
             raise UsageError(
                 f"the gradient was not finite in {_MAX_SKIPS} optimiser steps in a row; "
                 "lower --lr, or check the size of the rewards"
+                + "; a model that overflows float16 needs --dtype float32"
+                * bool(self._scale)
             )
         if not finite:
             which = " for the tensors where" if self.args.optimizer_in_backward else ":"
-            notify(f"Skipped optimiser step {self.steps}{which} its gradient is not finite.")
+            notify(f"Skipped optimiser step {self.steps}{which} its gradient is not finite.{cure}")
         return stats
 
     def _rule(self, args: OptimArgs, grad_scale: float = 1.0) -> Rule:
@@ -159,6 +171,8 @@ class Optimizer:
 
     def _step_all(self) -> dict[str, float]:
         self.steps += 1
+        if self._scale:
+            self._scale.unscale_shards(self._parameters.values())
         for p in self._parameters.values():
             if p.grad is None:  # a skipped pass stands for a zero gradient: momentum still acts
                 p.grad = torch.zeros_like(p)
@@ -208,7 +222,10 @@ class Optimizer:
         return tensors
 
     def state_dict(self) -> dict[str, Any]:
-        return {"steps": self.steps, "skips": self._skips}
+        scale = {"loss_scale": asdict(self._scale)} if self._scale else {}
+        return {"steps": self.steps, "skips": self._skips} | scale
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.steps, self._skips = state["steps"], state["skips"]
+        if self._scale:  # --dtype auto may have meant another type on the last card
+            vars(self._scale).update(state.get("loss_scale", {}))

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from infra.errors import UsageError, notify_once
@@ -35,7 +36,8 @@ class _Product(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         weight, scale = ctx.saved_tensors
         # Not `weight * scale` again: torch.compile would keep forward's product to reuse it.
-        return (grad * scale.T) @ weight.to(grad.dtype), None, None, None
+        # Nor `grad * scale`, which is too small for float16.
+        return F.linear(grad, weight.T * scale.T), None, None, None
 
 
 class Int8Linear(nn.Module):
@@ -98,7 +100,7 @@ def int8_projections(model: Transformer, enabled: bool = True) -> Iterator[None]
     try:
         for name, linear in exact.items():
             product = cpu_int8 if device.type == "cpu" else checked_product(kernels, device, dtype)
-            rounded = quantize(linear.weight.detach().to(device), dtype)
+            rounded = quantize(linear.weight.detach().to(device, dtype), dtype)
             model.set_submodule(name, Int8Linear(*rounded, linear.bias, product))
         yield
     finally:

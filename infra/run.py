@@ -22,6 +22,7 @@ from annotated_types import Ge, Lt
 from torch import Tensor
 
 from infra import checkpoint, config, ranks, rng
+from infra.devices import check_device
 from infra.early_stopping import EarlyStopping
 from infra.errors import UsageError, notify, require
 from infra.export import export
@@ -63,6 +64,8 @@ class RunArgs:
     run_name: str | None = None  # The run's name in a tracker; by default its folder's.
     profile: bool = False  # Write a Chrome trace of three steps to trace.json.
     parallel: ParallelArgs = ParallelArgs()
+    # Of exported matrices. auto is --dtype, so that an export is the model that was evaluated.
+    export_dtype: Literal["auto", "float32"] = "auto"
 
     def __post_init__(self) -> None:
         require(bool(self.eval_every) or not self.patience, "--patience needs --eval-every")
@@ -85,6 +88,7 @@ class Run:
     def __init__(self, args: Any) -> None:
         self.args: RunArgs = args.run
         flags = config.flatten(args)
+        check_device(args.compute.device)
         ranks.arrange(self.args.parallel, args.compute.torch_device, flags)
         self._leads, self._alone = ranks.world.rank == 0, ranks.world.size == 1
         self._trackers = Trackers(self.args.tracker if self._leads else ())
@@ -369,7 +373,8 @@ class Run:
         with ranks.replacing(folder) as scratch:
             ranks.first(scratch.mkdir)
             source, tokenizer = self._inputs.models.model, self._inputs.tokenizer
-            export(self._model, source, tokenizer, scratch, self._export_notes())
+            float32 = self.args.export_dtype == "float32"
+            export(self._model, source, tokenizer, scratch, self._export_notes(), float32)
 
     def _export_notes(self) -> dict[str, Any]:
         """A model that learnt to judge steps keeps the text that ended them."""

@@ -35,7 +35,7 @@ class SamplerArgs:
     """Rollouts and their record."""
 
     # Responses that a rank generates at once, but at least one whole group. It changes memory
-    # and speed, never the result.
+    # and speed, and the result only by rounding, which can change a sampled token.
     rollout_batch_size: Size = 256
     eval_temperature: NonNegative | None = None  # In evaluation; by default --temperature.
     log_samples: Count = 4  # Responses per training step to write to samples.jsonl.
@@ -225,7 +225,11 @@ class Sampler:
             responses = generating(policy, prompts, group_size, sampling)
         self.run.check_signals()
         if not torch.cat([r.output.logp for r in responses]).isfinite().all():
-            raise UsageError("the policy's logits are not finite; lower --lr, or check --model")
+            half = policy.compute_dtype == torch.float16
+            raise UsageError(
+                "the policy's logits are not finite; lower --lr, or check --model"
+                + "; a model that overflows float16 needs --dtype float32" * half
+            )
         return responses
 
     def _record(self, examples: list[Example], responses: list[Response], stats: Stats) -> Tensor:
@@ -254,14 +258,13 @@ class Sampler:
     def _generate(
         self, policy: Transformer, prompts: list[list[int]], group_size: int, sampling: Sampling
     ) -> list[Response]:
-        tokenizer, responses = self.inputs.tokenizer, []
+        decode, responses = partial(self.tokenizer.decode, skip_special=False), []
+        budget = self.inputs.compute.micro_batch_tokens
         size = max(1, self.args.rollout_batch_size // group_size)
         int8 = "rollout" in self.inputs.compute.quantize and not self.run.evaluating
         with int8_projections(policy, int8), thin_linears(policy):
             for chunk in _chunks(prompts, size):
-                responses += generate(
-                    policy, chunk, sampling, group_size, lambda i: tokenizer.decode(i, False)
-                )
+                responses += generate(policy, chunk, sampling, group_size, decode, budget)
         return responses
 
     def _generate_shares(

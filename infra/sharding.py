@@ -22,12 +22,11 @@ from torch.distributed.fsdp import (
 from data import Batch
 from infra import tensor_parallel
 from infra.errors import UsageError, notify, require
+from infra.matrices import is_matrix
 from infra.parallel import RankBatch, padded
 from infra.ranks import world
 from kernels.logprobs import FusedLogprobs
 from model import Output, Transformer
-
-_MATRICES = ("_proj.weight", "_proj.base.weight", "embed_tokens.weight", "lm_head.weight")
 
 
 def check_flags(flags: dict[str, Any]) -> None:
@@ -79,7 +78,7 @@ def shard(
 
 
 def _matrices(model: Transformer) -> set[str]:
-    return {name for name, _ in model.named_parameters() if name.endswith(_MATRICES)}
+    return {name for name, _ in model.named_parameters() if is_matrix(name)}
 
 
 def _small_weights(model: Transformer, matrices: set[str]) -> list[nn.Parameter]:

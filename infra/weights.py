@@ -23,8 +23,10 @@ from infra.errors import UsageError, notify
 from infra.hf_config import raw_config, read_config
 from infra.hub import ModelFiles
 from infra.lora import Lora, add_adapters, initial_weight
+from infra.matrices import is_matrix
 from infra.progress import progress
 from infra.quantize import checked_product, make_int8, quantize
+from infra.rounding_cells import spread_in_cells
 from infra.urls import redact
 from model import Config, Transformer
 
@@ -341,6 +343,10 @@ def _fill(model: Transformer, name: str, tensors: _Tensors | None, compute: Comp
         _spread(model, compute)
     for key, value in _values(model, tensors, raw, compute):
         _put(model, key, value, compute.load_device(key))
+        weight, dtype = model.get_parameter(key), compute.torch_dtype
+        is_rounded = weight.requires_grad and is_matrix(key) and weight.dtype != dtype
+        if is_rounded and tensors is not None:
+            spread_in_cells(key, weight, dtype, compute.torch_device)
     if model.lm_head is not None and not model.config.tied and raw.get("tie_word_embeddings"):
         notify(f"{name}: config.json ties the head to the embedding, but they differ; kept apart")
     if ranks.world.mesh is None:

@@ -62,11 +62,16 @@ def _update(weight: Tensor, grad: Tensor, moments: Moments, s: Step) -> None:
     m, v = m.lerp(g, s.weight1), v.lerp(g * g, s.weight2)
     w = (weight.float() * s.keep).addcdiv_(m, v.sqrt().mul_(s.unbias).add_(s.eps), value=-s.size)
 
-    rows, columns = (torch.arange(n, device=weight.device) for n in weight.shape)
-    dice = _hash((s.key + rows * s.stride).int()[:, None] + columns.int())
+    dice = roll_dice(weight, s.key, s.stride)
     _write(weight, None, w, dice)
     _write(moments.exp_avg, moments.exp_avg_scale, m, dice >> 16, signed=True)
     _write(moments.exp_avg_sq, moments.exp_avg_sq_scale, v, (dice * 0x2C1B3C6D) >> 16)
+
+
+def roll_dice(like: Tensor, key: int, stride: int) -> Tensor:
+    """32 random bits for each entry (r, c) of a matrix: the hash of key + r * stride + c."""
+    rows, columns = (torch.arange(n, device=like.device) for n in like.shape)
+    return _hash((key + rows * stride).int()[:, None] + columns.int())
 
 
 def _hash(x: Tensor) -> Tensor:

@@ -62,7 +62,7 @@ def chunk_width(n: int, logits: int) -> int:
 
 def multiply(a: Tensor, b: Tensor, scale: float, out: Tensor, add: bool = False) -> Tensor:
     """Write, or add, scale * a @ b to the float32 `out`. With `out=`, autocast leaves it alone."""
-    # For the tensor cores. The twin's `a` is always float32, so it can be the check on this branch.
+    # For the tensor cores. By default the twin's `a` is float32, so it can be the check on this.
     if a.is_cuda and a.dtype != torch.float32:
         return torch.addmm(out, a, b, out_dtype=out.dtype, beta=int(add), alpha=scale, out=out)
     if onednn.takes(a, b):

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernels.chips import before_ampere
 from kernels.decode import Layout
 
 _SPAN = 512  # prompt tokens per program: even a few long prompts make enough to fill a GPU
@@ -135,12 +136,6 @@ def _response_kernel(
     tl.store(outputs + query[:, None] * D + dims[None, :], out, mask=inside)
 
 
-def _before_ampere(device: torch.device) -> bool:
-    """Triton does not use the tensor cores of such a chip. A T4 is one."""
-    nvidia = device.type == "cuda" and torch.version.hip is None
-    return nvidia and torch.cuda.get_device_capability(device) < (8, 0)
-
-
 def _tiling(queries: int, head_dim: int, dtype: torch.dtype, scalar: bool) -> dict[str, int]:
     """`tl.dot` wants 16 or more a side. A tile of keys or values holds at most 16 KiB."""
     block_m, block_d = (max(16, triton.next_power_of_2(size)) for size in (queries, head_dim))
@@ -162,7 +157,7 @@ def triton_decode(q: Tensor, shared: Tensor, own: Tensor, layout: Layout) -> Ten
     parts = [q.new_empty(B, H, spans, width, dtype=torch.float32) for width in (D, 1)]
     out = torch.empty_like(q)
     # Without tensor cores a product needs far more registers, so each thread gets less of it.
-    scalar = q.dtype == torch.float32 or _before_ampere(q.device)
+    scalar = q.dtype == torch.float32 or before_ampere(q.device)
 
     with torch.cuda.device_of(q):  # Triton launches on the current device
         tiling = _tiling(min(G * R, 32 if scalar else 64), D, q.dtype, scalar)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kernels.chips import before_ampere
 from kernels.select import Choice, _load_triton, _select, compare
 
 Int8Product = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -30,6 +31,8 @@ def select_int8(
     choice: Choice, device: torch.device, dtype: torch.dtype, warn: Callable[[str], None]
 ) -> Int8Product:
     """As `select_logprobs`, for this product."""
+    if choice == "auto" and before_ampere(device):
+        return torch_int8
 
     def checked() -> Int8Product:
         _load_triton(device, dtype)

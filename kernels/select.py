@@ -1,11 +1,13 @@
 """Which implementation of a kernel to run."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Literal, TypeVar
 
 import torch
 
+from kernels.chips import before_ampere
 from kernels.decode import DecodeAttention, Layout, torch_decode
 from kernels.logprobs import FusedLogprobs, torch_logprobs
 
@@ -18,16 +20,23 @@ class KernelUnavailable(Exception):
 
 
 def select_logprobs(
-    choice: Choice, device: torch.device, dtype: torch.dtype, warn: Callable[[str], None]
+    choice: Choice,
+    device: torch.device,
+    dtype: torch.dtype,
+    warn: Callable[[str], None],
+    hidden_size: int = 80,  # for which the kernel is compiled
 ) -> FusedLogprobs:
     """Triton is only ever returned after it has matched its twin on this device and dtype.
 
-    If it cannot, `triton` raises, and `auto` warns and falls back.
+    If it cannot, `triton` raises, and `auto` warns and falls back. Before Ampere, `auto` takes the
+    twin on tensor cores, after the same check.
     """
 
     def checked() -> FusedLogprobs:
-        kernel = _load_triton(device, dtype)
-        _check_against_twin(kernel, device, dtype)
+        kernel: FusedLogprobs = functools.partial(torch_logprobs, tensor_cores=True)
+        if choice == "triton" or not before_ampere(device):
+            kernel = _load_triton(device, dtype)
+        _check_against_twin(kernel, device, dtype, hidden_size)
         return kernel
 
     return _select(choice, device, checked, warn) or torch_logprobs
@@ -39,6 +48,7 @@ def select_decode(
     dtype: torch.dtype,
     heads: tuple[int, int, int],  # the model's H, K and D, for which the kernel is compiled
     warn: Callable[[str], None],
+    group_size: int = 3,  # and this, which sets its tiles
 ) -> DecodeAttention:
     """As `select_logprobs`, for decode attention."""
 
@@ -46,7 +56,7 @@ def select_decode(
         _load_triton(device, dtype)
         from kernels.decode_triton import triton_decode
 
-        _check_decode(triton_decode, device, dtype, heads)
+        _check_decode(triton_decode, device, dtype, heads, group_size)
         return triton_decode
 
     return _select(choice, device, checked, warn) or torch_decode
@@ -115,17 +125,20 @@ def _load_triton(device: torch.device, dtype: torch.dtype) -> FusedLogprobs:
 
 
 @torch.enable_grad()
-def _check_against_twin(kernel: FusedLogprobs, device: torch.device, dtype: torch.dtype) -> None:
+def _check_against_twin(
+    kernel: FusedLogprobs, device: torch.device, dtype: torch.dtype, d: int
+) -> None:
     """Compare values and gradients on sizes that take several tiles and end inside one.
 
     On a GPU, backward also meets a kept chunk, a repeated one and a partial one.
     """
-    n, d, vocab = 130, 80, 16_400 if device.type == "cuda" else 656  # the interpreter is slow
-    generator = torch.Generator().manual_seed(0)  # the run's own random numbers are left alone
-    hidden = torch.randn(n, d, generator=generator).to(device, dtype)
-    weight = (torch.randn(vocab, d, generator=generator) / math.sqrt(d)).to(device, dtype)
-    targets = torch.randint(vocab, (n,), generator=generator).to(device)
-    upstream = torch.randn(2, n, generator=generator).to(device).unbind()
+    # With more tokens than d, not all logits are kept. The interpreter is slow, and builds nothing.
+    n, d, vocab = (d + 50, d, 16_400) if device.type == "cuda" else (130, 80, 656)
+    generator = torch.Generator(device).manual_seed(0)  # leaves the run's random numbers alone
+    normal = functools.partial(torch.randn, generator=generator, device=device)
+    hidden, weight = normal(n, d, dtype=dtype), normal(vocab, d, dtype=dtype).div_(math.sqrt(d))
+    targets = torch.randint(vocab, (n,), generator=generator, device=device)
+    upstream = normal(2, n).unbind()
     inputs = hidden.requires_grad_(), weight.requires_grad_()
 
     names = "logp", "entropy", "hidden gradient", "weight gradient"
@@ -135,20 +148,25 @@ def _check_against_twin(kernel: FusedLogprobs, device: torch.device, dtype: torc
         gradients = torch.autograd.grad(outputs, inputs, upstream)
         return dict(zip(names, (*outputs, *gradients), strict=True))
 
-    compare("Triton", results, kernel, torch_logprobs)
+    compare("the fused head", results, kernel, torch_logprobs)
 
 
 def _check_decode(
-    kernel: DecodeAttention, device: torch.device, dtype: torch.dtype, heads: tuple[int, int, int]
+    kernel: DecodeAttention,
+    device: torch.device,
+    dtype: torch.dtype,
+    heads: tuple[int, int, int],
+    G: int,
 ) -> None:
     """Two prompts, one of several spans, whose groups have lost rows; with and without a window."""
     (H, K, D), generator = heads, torch.Generator().manual_seed(0)
-    shapes = (3, H, D), (2, 2, K, 530, D), (2, 3, K, 80, D)
+    slots = torch.tensor([G + G // 2, *sorted({0, G - 1})], device=device)
+    starts = torch.where(slots < G, 530, 5)
+    shapes = (len(slots), H, D), (2, 2, K, 530, D), (2, len(slots), K, 80, D)
     q, shared, own = (torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes)
-    slots, starts = torch.tensor([[4, 0, 2], [5, 530, 530]], device=device)
 
     def results(attend: DecodeAttention) -> dict[str, torch.Tensor]:
-        layouts = [Layout(slots, starts, starts + 69, 3, window) for window in (None, 100)]
+        layouts = [Layout(slots, starts, starts + 69, G, window) for window in (None, 100)]
         return {"attention": torch.stack([attend(q, shared, own, each) for each in layouts])}
 
     compare("Triton", results, kernel, torch_decode)

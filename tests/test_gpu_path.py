@@ -1,12 +1,12 @@
 """FlexAttention, --compile and the graphed decode step, as far as a CPU can show; then on a GPU."""
 
-import contextlib
 import copy
 import functools
 import random
 
 import pytest
 import torch
+from probes import assert_same_gradient, gradients
 from runs import saved, train  # noqa: F401
 from safetensors.torch import load_file
 from scripts import steps
@@ -19,7 +19,6 @@ import grpo
 import ppo
 import rm
 import sft
-from bench import gpu as bench
 from data import Example, Sample, pack
 from infra import compiled, fast_paths, flex
 from infra.compute import Compute
@@ -311,6 +310,10 @@ def crashes(*args, **kwargs):
     raise RuntimeError("no compiler")
 
 
+def new_cache(model):
+    return model.new_cache(pack([Sample([1], [0])]), 2, None)
+
+
 def never_replays(step, device):
     out = step()
     return lambda: out
@@ -331,7 +334,7 @@ def test_right_fast_paths_are_taken_quietly_and_leave_the_random_state_alone(
     model, state = tiny(), torch.get_rng_state()
     Compute("cpu", dtype).apply(model)
     assert model.tree_attention is flex.flex_tree_attention
-    assert model.new_cache.keywords["capture"] is Recording
+    assert new_cache(model)._capture is Recording
     assert not capsys.readouterr().err and torch.equal(state, torch.get_rng_state())
 
 
@@ -351,7 +354,7 @@ def test_broken_fast_paths_fall_back_aloud_once(
     monkeypatch.setattr(compiled, "_halves", crashes)
     compute = Compute("cpu", dtype, compile=True)
     for model in (compute.apply(tiny()), compute.apply(tiny())):
-        assert model.tree_attention is tree_attention and model.new_cache is KVCache
+        assert model.tree_attention is tree_attention and type(new_cache(model)) is KVCache
         assert "forward" not in vars(model.layers[0])
     first, second, third = capsys.readouterr().err.splitlines()
     assert "FlexAttention" in first and cause in first
@@ -366,25 +369,27 @@ def test_kernels_torch_turns_every_gpu_path_off(capsys):
     assert not capsys.readouterr().err
 
 
-def test_the_benchmark_fills_its_table_on_a_cpu(graphs, capsys):
-    bench.main(bench.Args(smoke=True))
-    table = capsys.readouterr().out
-    assert all(f"| {work}" in table for work in ("Head", "Decode attention", "Generate", "Update"))
-    assert "failed" not in table
+def test_smaller_flex_tiles_are_tried_before_giving_up(pretend_gpu, monkeypatch, capsys):
+    def needs_small_tiles(batch, window, tile=None):
+        return tree_attention(batch, window) if tile == 16 else crashes()
+
+    monkeypatch.setattr(flex, "flex_tree_attention", needs_small_tiles)
+    assert Compute("cpu").apply(tiny()).tree_attention.keywords == {"tile": 16}
+    assert not capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    "name", ["plain logits", "Triton with a tile", "Triton", "Triton, eager", "FlexAttention"]
-)
-def test_the_benchmark_fails_if_what_runs_depend_on_does_not_fit(monkeypatch, name):
-    def too_big():
-        raise torch.OutOfMemoryError
-
-    for cases in ("_head", "_decode_attention", "_generation", "_update"):
-        monkeypatch.setattr(bench, cases, lambda setup: [("Work", name, too_big)])
-    excused = name in ("plain logits", "Triton with a tile")
-    with contextlib.nullcontext() if excused else pytest.raises(SystemExit, match="1"):
-        bench.main(bench.Args(smoke=True))
+def test_kernels_are_checked_once_at_each_width_and_group_size_that_the_run_has(
+    pretend_gpu, monkeypatch
+):
+    widths, groups = [], []
+    head, decode = fast_paths.select_logprobs, fast_paths.select_decode
+    monkeypatch.setattr(fast_paths, "select_logprobs", lambda *a: widths.append(a[4]) or head(*a))
+    monkeypatch.setattr(fast_paths, "select_decode", lambda *a: groups.append(a[5]) or decode(*a))
+    compute = Compute("cpu")
+    for model in (compute.apply(tiny()), compute.apply(tiny())):
+        for group_size in (8, 1, 8):
+            generate(model, PROMPTS, Sampling(2), group_size)
+    assert (widths, groups) == ([32], [8, 1])
 
 
 # On a GPU
@@ -407,14 +412,40 @@ def test_every_script_trains_resumes_and_exports(train, capsys, script, device):
 
 
 @needs_gpu
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_on_a_gpu_every_fast_path_passes_its_check(capsys, dtype):
     model = Compute("cuda", dtype, compile=True).apply(tiny().cuda())
+    rollout(model, Sampling(3))
     assert "falling back" not in capsys.readouterr().err
     model(random_batch(0, device="cuda")).logp.sum().backward()
     with torch.compiler.set_stance("fail_on_recompile"):
         for seed in range(1, 4):
             model(random_batch(seed, device="cuda")).logp.sum().backward()
+
+
+@needs_gpu
+@pytest.mark.parametrize("tile", fast_paths._FLEX_TILES[1:])
+def test_on_a_gpu_flex_is_right_with_its_smaller_tiles(monkeypatch, capsys, tile):
+    monkeypatch.setattr(fast_paths, "_FLEX_TILES", [tile])
+    model = Compute("cuda", "float16").apply(tiny().cuda())
+    assert not capsys.readouterr().err and model.tree_attention.keywords == {"tile": tile}
+
+
+@needs_gpu
+def test_on_a_gpu_the_paths_of_a_t4_train_and_sample(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: False)
+    for module in ("infra.fast_paths", "kernels.select", "kernels.decode_triton"):
+        monkeypatch.setattr(f"{module}.before_ampere", lambda device: True)
+    model, exact = Compute("cuda").apply(tiny().cuda()), tiny().cuda()
+    assert model.compute_dtype == torch.float16 and model.tree_attention is tree_attention
+    assert model.fused_logprobs.keywords == {"tensor_cores": True}
+    responses = rollout(model, Sampling(20))
+    for each in (model, exact):
+        logp = each(pack(responses, "cuda")).logp
+        assert (logp - torch.cat([r.output.logp for r in responses])).abs().max() < 0.02
+        logp.sum().backward()
+    assert_same_gradient(gradients(model), gradients(exact), 0.02)
+    assert not capsys.readouterr().err
 
 
 @needs_gpu

@@ -128,7 +128,8 @@ def test_other_products_fit_a_t4_but_spill_since_triton_leaves_its_tensor_cores_
 def test_only_nvidias_chips_before_ampere_are_old(monkeypatch, device, hip, capability, old):
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    assert decode_triton._before_ampere(torch.device(device)) == old
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert decode_triton.before_ampere(torch.device(device)) == old
 
 
 def test_the_table_has_a_row_for_each_build_and_fails_if_one_does_not_fit(monkeypatch, capsys):

@@ -13,6 +13,7 @@ import pytest
 import torch
 from test_kernels_logprobs import DEVICE, HAS_TRITON, INTERPRETED, TRITON_RUNS_HERE
 
+from data import Sample, pack
 from infra.compute import Compute
 from kernels.decode import Layout, torch_decode
 from kernels.draw import draw
@@ -87,7 +88,7 @@ def test_kernels_triton_plugs_in_both_kernels_and_samples_the_same_tokens():
         runs.append([r.response for r in responses])
     assert runs[0] == runs[1]
     assert model.fused_logprobs is triton_logprobs
-    assert model.new_cache.keywords["attention"] is triton_decode
+    assert model.new_cache(pack([Sample([1], [0])], DEVICE), 2, 6)._attention is triton_decode
 
 
 @pytest.mark.parametrize("vocab", [1, 255, 256, 1000])

@@ -9,6 +9,7 @@ import torch
 
 from kernels import select
 from kernels.decode import torch_decode
+from kernels.int8 import select_int8, torch_int8
 from kernels.logprobs import torch_logprobs
 from kernels.select import KernelUnavailable, select_logprobs
 
@@ -19,7 +20,7 @@ CPU, GPU = torch.device("cpu"), torch.device("cuda")
 def pretend_gpu(monkeypatch):
     """Install a stand-in for the Triton kernel, and check it on the CPU."""
     check = select._check_against_twin
-    monkeypatch.setattr(select, "_check_against_twin", lambda k, _, dtype: check(k, CPU, dtype))
+    monkeypatch.setattr(select, "_check_against_twin", lambda k, _, *rest: check(k, CPU, *rest))
     return lambda kernel: monkeypatch.setattr(select, "_load_triton", lambda *_: kernel)
 
 
@@ -94,6 +95,17 @@ def test_a_decode_kernel_that_ignores_the_window_is_refused(monkeypatch, dtype):
     monkeypatch.setattr(module, "triton_decode", no_window)
     with pytest.raises(KernelUnavailable, match="attention is off"):
         select.select_decode("triton", CPU, dtype, (4, 2, 16), pytest.fail)
+
+
+def test_before_ampere_auto_leaves_products_to_torch_which_has_the_tensor_cores(
+    pretend_gpu, monkeypatch
+):
+    pretend_gpu(correct)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
+    assert select_logprobs("auto", GPU, torch.float16, pytest.fail).keywords["tensor_cores"]
+    assert select_logprobs("triton", GPU, torch.float16, pytest.fail) is correct
+    assert select_int8.__wrapped__("auto", GPU, torch.float16, pytest.fail) is torch_int8
 
 
 def test_without_triton_auto_warns_and_triton_raises(monkeypatch):

@@ -5,7 +5,7 @@
     python -m bench.memory --named torchtune --measure
 
 The script's own flags come after `--`. With --measure the job also runs for real, on random
-weights, and the exit status is 1 if the predicted peak is off by over 15%.
+weights, and the exit status is 1 if the predicted peak is off by over --tolerance.
 docs/memory.md says what is counted.
 """
 
@@ -34,17 +34,17 @@ from bench.fake_tensors import FakeTensors
 from bench.memory_jobs import JOBS, OPTIONS, Job, run_job
 from infra.errors import UsageError, require
 
-_TOLERANCE = 0.15
 _M_MMAP_THRESHOLD = -3  # from malloc.h
 
 
 @dataclass(frozen=True)
 class Args:
     job: Job = Job()
-    named: tuple[str, ...] = ()  # These jobs instead: torchtune, grpo-lora, dpo-lora, levanter.
+    named: tuple[str, ...] = ()  # These jobs instead, from bench/memory_jobs.py.
     each_option: bool = False  # Also run the job with each memory option added.
     cpu: bool = False  # For a run on a CPU; by default on a GPU.
     measure: bool = False  # Also run each job for real.
+    tolerance: float = 0.15  # The share by which a prediction may be off.
 
 
 class Peaks(NamedTuple):
@@ -165,7 +165,7 @@ def main(args: Args, flags: str) -> None:
                 raise
             cells = [str(error)]
         print(f"| {' | '.join([label, *cells])} |", flush=True)
-    sys.exit(int(max(map(abs, errors)) > _TOLERANCE))
+    sys.exit(int(max(map(abs, errors)) > args.tolerance))
 
 
 def _row(job: Job, args: Args, errors: list[float]) -> list[str]:

@@ -15,12 +15,12 @@ from unittest import mock
 
 import torch
 import tyro
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
 
+from bench.made_up_models import write_model
 from infra import weights
 from infra.cli import parse
-from infra.hf_config import raw_config, read_config
+from infra.hf_config import read_config
 from infra.run import Run
 
 
@@ -28,7 +28,7 @@ from infra.run import Run
 class Job:
     script: Literal["ppo", "grpo", "dpo", "sft", "rm"] = "grpo"
     flags: tyro.conf.Suppress[str] = ""  # the script's own
-    # smollm2-135m, mistral-7b, llama-8b, qwen-7b, or a folder or hub id with a config.json.
+    # smollm2-135m, qwen-1.5b, mistral-7b, llama-8b, qwen-7b, or any model with a config.json.
     model: str = "smollm2-135m"
     prompt_len: int = 128  # Tokens in every prompt.
     response_len: int = 128  # Tokens in every response, read or sampled.
@@ -36,14 +36,6 @@ class Job:
     ranks: int = 1  # Predict for one of this many ranks.
 
 
-_SIZES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads"
-_KEYS = "model_type", *_SIZES.split(), "num_key_value_heads", "tie_word_embeddings"
-_MODELS = {
-    "smollm2-135m": ("llama", 49152, 576, 1536, 30, 9, 3, True),
-    "mistral-7b": ("mistral", 32000, 4096, 14336, 32, 32, 8, False),
-    "llama-8b": ("llama", 128256, 4096, 14336, 32, 32, 8, False),
-    "qwen-7b": ("qwen2", 152064, 3584, 18944, 28, 28, 4, False),
-}
 _LORA = "--lora-rank 16 --activation-checkpointing"
 JOBS = {
     "torchtune": Job(
@@ -68,6 +60,9 @@ JOBS = {
     "levanter": Job(
         "dpo", "--batch-size 128 --activation-checkpointing", "llama-8b", 1024, 3072, ranks=8
     ),
+    "grpo-1.5b": Job("grpo", "--batch-size 8", "qwen-1.5b", 256, 128),
+    "dpo-1.5b": Job("dpo", "--batch-size 8", "qwen-1.5b", 512, 512),
+    "ppo-1.5b": Job("ppo", "--critic reward", "qwen-1.5b", 128, 64, reward_model=True),
 }
 _BF16, _EARLY = "--param-dtype bfloat16", "--optimizer-in-backward --max-grad-norm 0"
 OPTIONS = [  # the last three need a GPU
@@ -102,19 +97,8 @@ def run_job(job: Job, folder: Path, defaults: str, after_step: Callable[[], None
 
 def _write_inputs(job: Job, folder: Path) -> list[str]:
     """Models without weights, whose tokenizer makes a token of each letter. Returns the flags."""
-    known = _MODELS.get(job.model)
-    config = dict(zip(_KEYS, known, strict=True)) if known else raw_config(job.model)
-    config |= {"max_position_embeddings": 2**20, "bos_token_id": None, "eos_token_id": 256}
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({char: i for i, char in enumerate(alphabet)}, merges=[]))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(["</s>"])
     for model in (folder / "policy", folder / "reward"):
-        model.mkdir()
-        tokenizer.save(str(model / "tokenizer.json"))
-        (model / "tokenizer_config.json").write_text('{"eos_token": "</s>"}')
-        (model / "config.json").write_text(json.dumps(config))
+        write_model(job.model, model)
     flags = ["--model", str(folder / "policy"), "--data", str(folder / "rows.jsonl")]
     if job.script in ("ppo", "grpo"):
         code = "def reward(completions, **_):\n    return [i % 3 for i in range(len(completions))]"

@@ -5,13 +5,9 @@ Its trainers run as they are, without checkpointing or dropout, and each phase i
 
 import functools
 import json
-import resource
 import runpy
-import sys
-import time
 from collections import defaultdict
 from collections.abc import Callable
-from importlib.metadata import version
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -25,12 +21,7 @@ from torch import Tensor, nn
 Spec = dict[str, Any]
 
 _SETUP = runpy.run_path(str(Path(__file__).with_name("trl_setup.py")))
-
-
-def now() -> float:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    return time.time()
+now, load = _SETUP["now"], _SETUP["load"]
 
 
 class Stopwatch(transformers.TrainerCallback):
@@ -77,6 +68,12 @@ class Stopwatch(transformers.TrainerCallback):
 
         module.register_forward_pre_hook(hook)
 
+    def follow_models(self, trainer: Any) -> None:
+        """With adapters there is no reference model, and the policy's passes for it go untimed."""
+        if trainer.ref_model is not None:
+            trainer.ref_model.forward = self.timed("reference", trainer.ref_model.forward)
+        self.update_starts_with(trainer.model.get_input_embeddings())
+
 
 def common_settings(spec: Spec) -> dict[str, Any]:
     return {
@@ -91,16 +88,6 @@ def common_settings(spec: Spec) -> dict[str, Any]:
     } | spec["options"]
 
 
-def load(spec: Spec, trained: bool, scalar: bool = False) -> Any:
-    """Like ours: trained weights are float32, and frozen ones have the precision of products."""
-    kind = "AutoModelForSequenceClassification" if scalar else "AutoModelForCausalLM"
-    return getattr(transformers, kind).from_pretrained(
-        spec["reward" if scalar else "model"],
-        dtype=torch.bfloat16 if spec["bf16"] and not trained else torch.float32,
-        attn_implementation="sdpa",
-    )
-
-
 def grpo(spec: Spec, tokenizer: Any, watch: Stopwatch) -> Any:
     reward = runpy.run_path(spec["reward"].rpartition(":")[0])["reward"]
     config = trl.GRPOConfig(
@@ -113,29 +100,22 @@ def grpo(spec: Spec, tokenizer: Any, watch: Stopwatch) -> Any:
         disable_dropout=True,
         shuffle_dataset=False,
         pad_to_multiple_of=None,
-        model_init_kwargs={"dtype": torch.float32, "attn_implementation": "sdpa"},
+        model_init_kwargs=_SETUP["loading"](spec, trained=True),
     )
     rows = Dataset.from_list(spec["rows"])
-    trainer: Any = trl.GRPOTrainer(spec["model"], reward, config, rows, processing_class=tokenizer)
-    if spec["bf16"]:
+    lora = _SETUP["lora_config"](spec)
+    trainer: Any = trl.GRPOTrainer(
+        spec["model"], reward, config, rows, processing_class=tokenizer, peft_config=lora
+    )
+    if spec["bf16"] and not lora:
         for weight in trainer.ref_model.parameters():
             weight.data = weight.data.bfloat16()
     sample, ends = trainer._generate_single_turn, trainer.eos_token_ids
     model_generate = trainer.model.generate
 
     def generate(input_ids: Tensor, **kwargs: Any) -> Tensor:
-        """Every response gets its given length, so that neither side can be lucky."""
         lengths = [n for _, group in spec["lengths"][len(watch.seconds)] for n in group]
-
-        def end_on_time(ids: Tensor, scores: Tensor) -> Tensor:
-            scores[:, ends] = -torch.inf
-            written = ids.size(1) - input_ids.size(1) + 1
-            if due := [row for row, length in enumerate(lengths) if length == written]:
-                scores[due] = -torch.inf
-                scores[due, ends[0]] = 0.0
-            return scores
-
-        processors = transformers.LogitsProcessorList([end_on_time])
+        processors = _SETUP["ending_at"](lengths, ends, input_ids.size(1))
         return model_generate(input_ids=input_ids, logits_processor=processors, **kwargs)
 
     def recorded(prompts: list[list[int]], *args: Any, **kwargs: Any) -> Any:
@@ -147,8 +127,7 @@ def grpo(spec: Spec, tokenizer: Any, watch: Stopwatch) -> Any:
     trainer.model.generate = generate
     trainer._generate_single_turn = watch.timed("generate", recorded)
     trainer._calculate_rewards = watch.timed("reward", trainer._calculate_rewards)
-    trainer.ref_model.forward = watch.timed("reference", trainer.ref_model.forward)
-    watch.update_starts_with(trainer.model.base_model)
+    watch.follow_models(trainer)
     return trainer
 
 
@@ -163,10 +142,11 @@ def dpo(spec: Spec, tokenizer: Any, watch: Stopwatch) -> Any:
     )
     trainer: Any = trl.DPOTrainer(
         load(spec, trained=True),
-        load(spec, trained=False),
+        None if spec["lora_rank"] else load(spec, trained=False),
         config,
         train_dataset=Dataset.from_list(spec["rows"]),
         processing_class=tokenizer,
+        peft_config=_SETUP["lora_config"](spec),
     )
     compute_loss = trainer._compute_loss
 
@@ -177,8 +157,7 @@ def dpo(spec: Spec, tokenizer: Any, watch: Stopwatch) -> Any:
         return compute_loss(model, inputs, *args)
 
     trainer._compute_loss = recorded
-    trainer.ref_model.forward = watch.timed("reference", trainer.ref_model.forward)
-    watch.update_starts_with(trainer.model.base_model)
+    watch.follow_models(trainer)
     return trainer
 
 
@@ -232,20 +211,8 @@ def main() -> None:
     trainer = {"grpo": grpo, "dpo": dpo, "ppo": ppo}[spec["script"]](spec, tokenizer, watch)
     trainer.add_callback(watch)
     trainer.train()
-
-    unit = 1 if sys.platform == "darwin" else 1024
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-    versions = [f"{name} {version(name)}" for name in ("trl", "transformers", "torch")]
-    result = {
-        "first_step_at": watch.starts[0],
-        "memory": (torch.cuda.max_memory_allocated() if torch.cuda.is_available() else peak)
-        / 2**30,
-        "seconds": watch.seconds,
-        "phases": watch.phases,
-        "lengths": watch.lengths,
-        "settings": ", ".join([*versions, f"micro-batches of {spec['micro_batch']}"]),
-    }
-    Path("result.json").write_text(json.dumps(result))
+    measured = watch.starts[0], watch.seconds, watch.phases, watch.lengths
+    _SETUP["write_result"](spec, ["trl", "transformers"], *measured)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -43,7 +44,7 @@ def command(job: Job, folder: Path, flags: Sequence[str] = ()) -> list[str]:
     words: list[Any] = [sys.executable, ROOT / f"{work.script}.py", "--model", job.model]
     words += ["--data", job.data, "--no-shuffle", "--cache-dir", folder / "cache"]
     words += ["--out-dir", folder / "run", "--steps", job.steps, "--lr", _LR]
-    words += ["--batch-size", len(work.lengths)]
+    words += ["--batch-size", len(work.lengths), "--lora-rank", job.lora_rank]
     if work.script != "dpo":
         words += ["--reward", job.reward, "--kl-coeff", work.kl_coeff, "--update-epochs", 1]
         words += ["--group-size", work.group_size, "--temperature", work.temperature]
@@ -76,6 +77,7 @@ def run_ours(job: Job, flags: Sequence[str] = ()) -> Result:
         # The data is exactly as long as the run, so a pass over it is shared among all steps.
         setup = sum(line.get("setup_seconds", 0) for line in _read(metrics)) / job.steps
         samples = _read(folder / "run" / "samples.jsonl")
+        slower = re.findall("falling back.*", (folder / "log").read_text())
 
     if any(line.get("no_signal") for line in steps):
         sys.exit("a group's rewards were all equal, so its update may have been skipped")
@@ -90,7 +92,7 @@ def run_ours(job: Job, flags: Sequence[str] = ()) -> Result:
         seconds=[line["seconds"] + setup for line in steps],
         phases=[p | {"reference": p.get("reference", 0) + setup} for p in phases],
         lengths=_pair_lengths(job, steps) if job.work.script == "dpo" else _lengths(samples),
-        settings=" ".join(flags) or "defaults",
+        settings="; ".join([" ".join(flags) or "defaults", *slower]),
     )
 
 
@@ -150,9 +152,14 @@ def run_peer(
     keep_memory: bool,
     options: dict[str, Any],
     onednn: bool = False,
+    installed: str | None = None,
 ) -> Result:
-    """TRL on the same job. Its GRPO ends each response at the length in `lengths`."""
-    work, compute, python = job.work, Compute(), peer_python(job.work.script)
+    """TRL on the same job. Its GRPO ends each response at the length in `lengths`.
+
+    With `installed`, trl or transformers, that peer runs from this environment.
+    """
+    work, compute, peer = job.work, Compute(), installed or "trl"
+    python = sys.executable if installed else peer_python(work.script)
     rows = len(work.lengths) * (work.group_size if work.script == "grpo" else 1)
     on_cpu = compute.torch_device.type == "cpu"
     micro_batch = min(rows, micro_batch or (on_cpu and work.peer_micro_batch) or rows)
@@ -177,15 +184,16 @@ def run_peer(
             "head_skip": head_skip,
             "onednn": onednn,
             "options": options,
+            "lora_rank": job.lora_rank,
         }
         Path(folder, "spec.json").write_text(json.dumps(spec))
         env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
         if keep_memory and on_cpu:  # what `infra/allocator.py` does for us
             env |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**60)}
-        argv, launched = [str(python), "-P", str(ROOT / "bench" / "peer_trl.py")], time.time()
+        argv, launched = [str(python), "-P", str(ROOT / "bench" / f"peer_{peer}.py")], time.time()
         done = subprocess.run(argv, cwd=folder, env=env, capture_output=True, text=True)
         if done.returncode:
-            sys.exit(f"TRL failed with status {done.returncode}:\n{done.stderr[-4000:]}")
+            sys.exit(f"{peer} failed with status {done.returncode}:\n{done.stderr[-4000:]}")
         measured = json.loads(Path(folder, "result.json").read_text())
     measured["settings"] += "; freed memory kept" * (keep_memory and on_cpu)
     measured["settings"] += f"; {options}" * bool(options)

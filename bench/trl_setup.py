@@ -1,6 +1,11 @@
-"""How TRL is set up wherever it runs beside us. Loaded by path, in TRL's own environment."""
+"""How a peer is set up wherever it runs beside us. Loaded by path, in its own environment."""
 
+import json
+import resource
 import runpy
+import sys
+import time
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +25,66 @@ def plain_settings() -> dict[str, Any]:
         "report_to": "none",
         "disable_tqdm": True,
     }
+
+
+def now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.time()
+
+
+def loading(spec: dict[str, Any], trained: bool) -> dict[str, Any]:
+    """Like ours: trained weights are float32, and frozen ones have the precision of products."""
+    frozen = not trained or spec["lora_rank"]
+    return {
+        "dtype": torch.bfloat16 if spec["bf16"] and frozen else torch.float32,
+        "attn_implementation": "sdpa",
+        "device_map": "cuda" if torch.cuda.is_available() else None,
+    }
+
+
+def load(spec: dict[str, Any], trained: bool, scalar: bool = False) -> Any:
+    kind = "AutoModelForSequenceClassification" if scalar else "AutoModelForCausalLM"
+    folder = spec["reward" if scalar else "model"]
+    return getattr(transformers, kind).from_pretrained(folder, **loading(spec, trained))
+
+
+def lora_config(spec: dict[str, Any], scalar: bool = False) -> Any:
+    """Like ours, on every projection. None if the job has no adapters."""
+    if not spec["lora_rank"]:
+        return None
+    from peft import LoraConfig
+
+    task = "SEQ_CLS" if scalar else "CAUSAL_LM"
+    return LoraConfig(
+        task_type=task, r=spec["lora_rank"], lora_alpha=32, target_modules="all-linear"
+    )
+
+
+def ending_at(lengths: list[int], ends: list[int], prompt_width: int) -> Any:
+    """Logits processors that give each response its length, so that neither side can be lucky."""
+
+    def end_on_time(ids: Tensor, scores: Tensor) -> Tensor:
+        scores[:, ends] = -torch.inf
+        written = ids.size(1) - prompt_width + 1
+        if due := [row for row, length in enumerate(lengths) if length == written]:
+            scores[due] = -torch.inf
+            scores[due, ends[0]] = 0.0
+        return scores
+
+    return transformers.LogitsProcessorList([end_on_time])
+
+
+def write_result(spec: dict[str, Any], packages: list[str], *measured: Any) -> None:
+    """`measured` is when the first step began, and each step's seconds, phases and lengths."""
+    unit = 1 if sys.platform == "darwin" else 1024
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else peak
+    settings = [f"{name} {version(name)}" for name in (*packages, "torch")]
+    settings.append(f"micro-batches of {spec['micro_batch']}")
+    result = dict(zip(("first_step_at", "seconds", "phases", "lengths"), measured, strict=True))
+    result |= {"memory": peak / 2**30, "settings": ", ".join(settings)}
+    Path("result.json").write_text(json.dumps(result))
 
 
 def lend_savings(head_skip: bool, onednn: bool) -> torch.library.Library | None:

@@ -115,15 +115,21 @@ class Job:
     data: Path
     reward: str  # a function as file.py:name; for PPO, a model's folder
     stop_ids: list[int]
+    lora_rank: int = 0
 
 
-def prepare(work: Workload, model: str, steps: int, folder: Path) -> Job:
+def prepare(work: Workload, model: str, steps: int, folder: Path, scorer: str = "") -> Job:
+    """`scorer` is PPO's reward model; by default the model itself, with a random head."""
     tokenizer, data, reward = load_tokenizer(model), folder / "rows.jsonl", f"{REWARD}:reward"
     data.write_text("".join(json.dumps(row) + "\n" for row in make_rows(work, tokenizer, steps)))
     if work.script == "ppo":
-        scorer = load_scalar(model, Compute("cpu"), trainable=False, new_head_ok=True)
-        assert scorer.score is not None
-        scorer.score.weight.data.normal_(0, 0.02, generator=torch.Generator().manual_seed(0))
-        export(scorer, model, tokenizer, folder / "reward")
-        reward = str(folder / "reward")
+        reward = scorer or _with_random_head(model, tokenizer, folder / "reward")
     return Job(work, model, steps, data, reward, stop_ids(work, tokenizer.vocab_size))
+
+
+def _with_random_head(model: str, tokenizer: Tokenizer, folder: Path) -> str:
+    scorer = load_scalar(model, Compute("cpu"), trainable=False, new_head_ok=True)
+    assert scorer.score is not None
+    scorer.score.weight.data.normal_(0, 0.02, generator=torch.Generator().manual_seed(0))
+    export(scorer, model, tokenizer, folder)
+    return str(folder)

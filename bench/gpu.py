@@ -8,7 +8,6 @@ The exit status is 1 if any has failed. Sizes are for an 80 GB card. Peers are t
 installed, and their failures do not count.
 """
 
-import importlib
 import os
 import signal
 import subprocess
@@ -53,7 +52,7 @@ class Args:
 
 
 def run_tests(toy: bool) -> bool:
-    files = [f"tests/test_{name}.py" for name in (["urls"] if toy else _TESTS)]
+    files = [f"tests/test_{name}.py" for name in (["kernels_int8"] if toy else _TESTS)]
     shared = [] if toy else ["-n", "auto", "--maxprocesses", "12"]  # they mostly compile
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")
@@ -78,16 +77,15 @@ def check_memory(toy: bool) -> bool:
     return subprocess.run(command).returncode == 0
 
 
-def _run_section(function: str, toy: bool) -> None:
-    module, _, name = function.partition(":")
-    sys.exit(int(not getattr(importlib.import_module(module), name)(toy)))
+def _program(section: str, toy: bool) -> str:
+    module, function = _FUNCTIONS[section].split(":")
+    return f"import sys, {module}; sys.exit(not {module}.{function}({toy}))"
 
 
-def _run_apart(function: str, args: Args) -> str:
+def _run_apart(section: str, args: Args) -> str:
     """The outcome. Whatever the section has started ends with it, and frees the card."""
-    code = f"from bench.gpu import _run_section; _run_section({function!r}, {args.smoke})"
     env = os.environ | ({"CUDA_VISIBLE_DEVICES": ""} if args.smoke else {})
-    command = [sys.executable, "-u", "-c", code]
+    command = [sys.executable, "-u", "-c", _program(section, args.smoke)]
     process = subprocess.Popen(command, cwd=ROOT, env=env, start_new_session=True)
     try:
         return "FAILED" if process.wait(60 * args.minutes) else "passed"
@@ -107,7 +105,7 @@ def main(args: Args) -> None:
     for name in (name for name in args.sections if args.tests or name != "tests"):
         print(f"\n## {name}\n", flush=True)
         start = time.monotonic()
-        rows.append([name, _run_apart(_FUNCTIONS[name], args), f"{time.monotonic() - start:.0f}"])
+        rows.append([name, _run_apart(name, args), f"{time.monotonic() - start:.0f}"])
     print("\n" + table(["Section", "Outcome", "Seconds"], rows))
     if any(outcome != "passed" for _, outcome, _ in rows):
         sys.exit(1)

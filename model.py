@@ -300,7 +300,8 @@ class KVCache(KVStore):
 
     def __init__(self, prompts: Batch, group_size: int, window: int | None) -> None:
         super().__init__(prompts.sizes, group_size, prompts.tokens.device)
-        self.window, self.prompts, self.tree_attention = window, prompts, tree_attention
+        self.window, self.prompts = window, prompts
+        self.tree_attention: Callable[[Batch, int | None], Attend] = tree_attention
 
     @functools.cached_property
     def prompt_attention(self) -> Attend:

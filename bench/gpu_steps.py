@@ -29,6 +29,7 @@ _TOY_WORK = [
     replace(_WORK[1], lengths=[(4, [3, 5]), (6, [4, 2])]),
     replace(_WORK[2], lengths=[(3, [6]), (5, [6])], stop_one_in=8),
 ]
+_STEPS = 4  # of which the first is not counted
 _COLUMNS = (
     "Work",
     "Side",
@@ -43,15 +44,15 @@ _COLUMNS = (
 
 
 def all_weights(toy: bool) -> bool:
-    return _compare("qwen-1.5b", 0, 16, toy)
+    return _compare("toy", _TOY_WORK[1:], 0, 2) if toy else _compare("qwen-1.5b", _WORK, 0, 16)
 
 
 def adapters(toy: bool) -> bool:
     """Adam's state for all weights of a 7B model would not fit one card."""
-    return _compare("mistral-7b", 16, 8, toy)
+    return _compare("toy", _TOY_WORK[:1], 2, 2) if toy else _compare("mistral-7b", _WORK, 16, 8)
 
 
-def _compare(shape: str, lora_rank: int, peer_rows: int, toy: bool) -> bool:
+def _compare(shape: str, works: list[Workload], lora_rank: int, peer_rows: int) -> bool:
     """The peers put `peer_rows` sequences through a pass."""
     trained = f"LoRA of rank {lora_rank}" if lora_rank else "all weights trained"
     print(f"{shape}, {trained}\n\n| {' | '.join(_COLUMNS)} |\n|{'---|' * len(_COLUMNS)}")
@@ -59,10 +60,10 @@ def _compare(shape: str, lora_rank: int, peer_rows: int, toy: bool) -> bool:
     with tempfile.TemporaryDirectory() as name:
         policy, reward = Path(name, "policy"), Path(name, "reward")
         for folder in policy, reward:
-            write_model("toy" if toy else shape, folder, whole_vocabulary=True)
+            write_model(shape, folder, whole_vocabulary=True)
             write_weights(folder, folder is reward, Compute().torch_device)
-        for work in _TOY_WORK if toy else _WORK:
-            job = prepare(work, str(policy), 2 if toy else 4, Path(name), str(reward))
+        for work in works:
+            job = prepare(work, str(policy), _STEPS, Path(name), str(reward))
             passed &= _run_sides(replace(job, lora_rank=lora_rank), peer_rows)
     return passed
 

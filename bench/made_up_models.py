@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -28,7 +29,7 @@ def write_model(name: str, folder: Path, whole_vocabulary: bool = False) -> None
     With `whole_vocabulary`, every id of the model has a text.
     """
     known = _MODELS.get(name)
-    config = dict(zip(_KEYS, known, strict=True)) if known else raw_config(name)
+    config: dict[str, Any] = dict(zip(_KEYS, known, strict=True)) if known else raw_config(name)
     config |= {"max_position_embeddings": 2**20, "bos_token_id": None, "eos_token_id": 256}
     texts = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "</s>"]
     texts += [f"t{i}" for i in range(len(texts), config["vocab_size"]) if whole_vocabulary]
@@ -57,7 +58,8 @@ def write_weights(folder: Path, scalar_head: bool, device: torch.device) -> None
             ).cpu()
         state[key if key.startswith(("lm_head", "score")) else f"model.{key}"] = drawn[kind]
     torch.save(state, folder / "pytorch_model.bin")
-    config = raw_config(str(folder)) | ({"id2label": {"0": "score"}} if scalar_head else {})
+    config = raw_config(str(folder))
+    config = config | {"id2label": {"0": "score"}} if scalar_head else dict(config)
     head = "SequenceClassification" if scalar_head else "CausalLM"
     config["architectures"] = [f"{config['model_type'].capitalize()}For{head}"]
     (folder / "config.json").write_text(json.dumps(config))

@@ -8,13 +8,14 @@ import torch
 
 from infra import host
 from infra.devices import check_device
-from infra.errors import UsageError, require
+from infra.errors import UsageError, notify_once, require
 from infra.fast_paths import FastPaths
 from infra.flags import Size
 from infra.offload import Stage, stream_blocks
 from infra.ranks import world
 from infra.recompute import recompute_blocks
 from kernels.logprobs import FusedLogprobs
+from kernels.select import KernelUnavailable, select_logprobs
 from model import Transformer
 
 
@@ -86,7 +87,17 @@ class Compute:
 
     def checked_head(self, hidden_size: int) -> FusedLogprobs:
         """The fused output head, after a check at this width."""
-        return self._fast_paths.head(hidden_size)
+        if hidden_size not in self._heads:
+            place = self.kernels, self.torch_device, self.torch_dtype
+            try:
+                self._heads[hidden_size] = select_logprobs(*place, notify_once, hidden_size)
+            except KernelUnavailable as error:
+                raise UsageError(f"--kernels {self.kernels}: {error}") from error
+        return self._heads[hidden_size]
+
+    @functools.cached_property
+    def _heads(self) -> dict[int, FusedLogprobs]:
+        return {}
 
     @functools.cached_property
     def _fast_paths(self) -> FastPaths:
@@ -112,6 +123,8 @@ class Compute:
     def apply(self, model: Transformer) -> Transformer:
         """Give a model this precision, these kernels and these ways to save memory."""
         model.compute_dtype = self.torch_dtype
+        if model.lm_head is not None:
+            model.fused_logprobs = self.checked_head(model.config.hidden_size)
         self._fast_paths.apply(model)
         if self._streams:
             stream_blocks(model, self._pool)

@@ -6,7 +6,7 @@ kernels are compiled for.
 
 import copy
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,8 +20,7 @@ from infra.graph_decode import StaticCache, cuda_graph
 from kernels.chips import before_ampere
 from kernels.cpu_linear import use_onednn
 from kernels.decode import torch_decode
-from kernels.logprobs import FusedLogprobs
-from kernels.select import Choice, KernelUnavailable, compare, select_decode, select_logprobs
+from kernels.select import Choice, KernelUnavailable, compare, select_decode
 from model import Config, KVCache, Transformer
 
 _Heads = tuple[int, int, int]  # H, K, D
@@ -44,15 +43,8 @@ class FastPaths:
             torch.backends.cuda.enable_cudnn_sdp(False)
         for plug in self._once(self._for_training, heads):
             plug(model)
-        if model.lm_head is None:
-            return
-        model.fused_logprobs = self.head(model.config.hidden_size)
-        if self._gpu_paths or self.kernels == "triton":
+        if model.lm_head is not None and (self._gpu_paths or self.kernels == "triton"):
             model.new_cache = functools.partial(self._new_cache, heads, model.tree_attention)
-
-    def head(self, hidden_size: int) -> FusedLogprobs:
-        """The fused output head for a model of this width."""
-        return self._once(self._for_head, hidden_size)
 
     def _new_cache(
         self, heads: _Heads, attention: Any, prompts: Batch, group_size: int, window: int | None
@@ -74,9 +66,6 @@ class FastPaths:
     @property
     def _gpu_paths(self) -> bool:
         return self.device.type == "cuda" and self.kernels != "torch"
-
-    def _for_head(self, hidden_size: int) -> FusedLogprobs:
-        return select_logprobs(self.kernels, self.device, self.dtype, notify_once, hidden_size)
 
     def _for_training(self, heads: _Heads) -> list[_Plug]:
         plugs: list[_Plug] = [use_onednn] if self.device.type == "cpu" and not self.compile else []
@@ -105,7 +94,7 @@ class FastPaths:
     def _first_right(
         self,
         name: str,
-        plugs: list[_Plug],
+        plugs: Sequence[_Plug],
         results: _Results,
         heads: _Heads,
         fix: str = "use --kernels torch",

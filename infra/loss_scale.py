@@ -29,7 +29,7 @@ class LossScale:
     def watch(self, model: nn.Module) -> None:
         model.register_forward_hook(self._scale_backward)
 
-    def _scale_backward(self, model: nn.Module, args: Any, output: Iterable[Tensor]) -> None:
+    def _scale_backward(self, model: nn.Module, args: Any, output: Iterable[Any]) -> None:
         outputs = [x for x in output if x.grad_fn and "scaled" not in x.grad_fn.metadata]
         for x in outputs:
             x.register_hook(functools.partial(_times, self.value))

@@ -17,9 +17,8 @@ def test_every_section_fills_its_table(capfd):
     sections = dict(part.split("\n", 1) for part in out.split("\n## ")[1:])
     assert tuple(sections) == gpu.Args().sections and "failed" not in out
     assert all(text.count("\n|") >= 3 for text in sections.values())
-    for name in ("steps-1.5b", "steps-7b"):  # a peer's row means that it has run our lengths
-        sides = [sections[name].count(f"| {side} (") for side in ("ours", "transformers", "trl")]
-        assert sides == [3, 3, 2]
+    # A peer's row means that it has run our lengths.
+    assert [out.count(f"| {side} (") for side in ("ours", "transformers", "trl")] == [3, 3, 2]
 
 
 def test_a_section_that_fails_or_hangs_costs_only_itself(monkeypatch, capfd):

@@ -26,6 +26,7 @@ from infra.graph_decode import StaticCache
 from infra.optim import OptimArgs, Optimizer
 from infra.stats import Stats
 from kernels.decode import torch_decode
+from kernels.select import select_logprobs
 from model import Config, KVCache, Sampling, Transformer, generate, tree_attention
 
 PROMPTS = [[1, 2, 3, 4, 5, 6, 7], [8], [9, 10, 11]]
@@ -382,8 +383,8 @@ def test_kernels_are_checked_once_at_each_width_and_group_size_that_the_run_has(
     pretend_gpu, monkeypatch
 ):
     widths, groups = [], []
-    head, decode = fast_paths.select_logprobs, fast_paths.select_decode
-    monkeypatch.setattr(fast_paths, "select_logprobs", lambda *a: widths.append(a[4]) or head(*a))
+    head, decode = select_logprobs, fast_paths.select_decode
+    monkeypatch.setattr("infra.compute.select_logprobs", lambda *a: widths.append(a[4]) or head(*a))
     monkeypatch.setattr(fast_paths, "select_decode", lambda *a: groups.append(a[5]) or decode(*a))
     compute = Compute("cpu")
     for model in (compute.apply(tiny()), compute.apply(tiny())):

@@ -26,7 +26,7 @@ EVERYTHING = {
 def test_a_script_with_everything_on_logs_the_keys_that_the_page_gives_it(script, train):
     if script == "ppo":
         train("rm", "judge", "--steps 0")
-    folders = [train(script, "run", f"--steps 1 {EVERYTHING.get(script, '')}")]
+    folders = [train(script, "run", f"--steps 1 --dtype float16 {EVERYTHING.get(script, '')}")]
     if script == "dpo":
         folders.append(train(script, "with-a-reference", "--steps 1"))
     logged = {key for f in folders for line in read_lines(f / "metrics.jsonl") for key in line}

@@ -453,13 +453,14 @@ def test_the_rollout_batch_size_caps_generation_and_changes_nothing(
 ):
     flags, counts, original = {"minibatch_size": 4, "eval_data": "{data}"}, [], sampler.generate
 
-    def spy(model, prompts, sampling, group_size, decode):
+    def spy(model, prompts, sampling, group_size, decode, max_tokens):
         counts.append(len(prompts) * group_size)
-        return original(model, prompts, sampling, group_size, decode)
+        assert max_tokens == 700
+        return original(model, prompts, sampling, group_size, decode, max_tokens)
 
     whole = train(**flags)
     monkeypatch.setattr(sampler, "generate", spy)
-    split = train(rollout_batch_size=size, **flags)
+    split = train(rollout_batch_size=size, micro_batch_tokens=700, **flags)
     assert max(counts) == 2 * prompts
     assert_same_training(whole, split)
     first, second = ([s["response_ids"] for s in samples(out, "eval")] for out in (whole, split))
@@ -545,7 +546,8 @@ def test_the_triton_kernels_train_as_their_twins_do_and_no_peer_is_imported(file
 
 @pytest.mark.parametrize("critic", ["shared", "policy"])
 def test_bfloat16_keeps_float32_weights_that_small_steps_move(files, train, critic):
-    out = train(dtype="bfloat16", critic=critic, ref_model=None, lr=1e-6, adam_eps=None, steps=1)
+    types = {"dtype": "bfloat16", "export_dtype": "float32"}
+    out = train(critic=critic, ref_model=None, lr=1e-6, adam_eps=None, steps=1, **types)
     [line], start = steps(out), load_file(files.policy / "model.safetensors")
     assert abs(line["kl"]) < 0.02 and line["approx_kl"] < 1e-3 and line["grad_norm"] > 0
     name = "model.layers.0.mlp.up_proj.weight"

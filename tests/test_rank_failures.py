@@ -105,7 +105,7 @@ def meet_and_have_trouble(folder, port):
 
     adam.compare = raising(KernelUnavailable("everywhere"))
     adam._select("auto", torch.device("cuda"), torch.float32, torch.uint8)
-    compute.select_logprobs = lambda *args: args[-1]("no head")
+    compute.select_logprobs = lambda *args: args[3]("no head")
     quantize.select_int8 = lambda *args: args[-1]("no int8")
 
     def on_rank_1():

@@ -133,7 +133,8 @@ def test_a_non_finite_gradient_never_reaches_the_weights(train, monkeypatch, poi
 
 
 def test_updates_of_a_millionth_survive_bfloat16(train):
-    run = train("sft", "run", "--steps 10 --batch-size 8 --lr 1e-6 --dtype bfloat16")
+    flags = "--steps 10 --batch-size 8 --lr 1e-6 --dtype bfloat16 --export-dtype float32"
+    run = train("sft", "run", flags)
     start = weights("inputs/base/final")
     moved = (weights(run / "final") - start)[start.abs() > 0.02].abs()
     assert moved[moved > 0].median().item() == pytest.approx(1e-5, rel=0.1)

@@ -99,10 +99,11 @@ def test_safetensors_win_over_a_bin_file(folder):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_trainable_weights_are_float32_whatever_the_file_holds(folder, dtype):
     edit_weights(folder, {key: x.to(dtype) for key, x in stored(folder).items()})
-    model = load_lm(str(folder), BF16, trainable=True)
-    assert_holds(model, {key: x.float() for key, x in stored(folder).items()})
-    assert all(x.requires_grad for x in model.parameters())
+    exact, model = (load_lm(str(folder), c, trainable=True) for c in (Compute("cpu"), BF16))
+    assert_holds(exact, {key: x.float() for key, x in stored(folder).items()})
+    assert all(x.requires_grad and x.dtype == torch.float32 for x in model.parameters())
     assert model.compute_dtype == torch.bfloat16
+    assert_holds(model.bfloat16(), {key: x.bfloat16() for key, x in stored(folder).items()})
 
 
 def test_frozen_weights_take_the_compute_dtype_but_for_norms_and_score(tmp_path):

@@ -10,7 +10,7 @@ token's log-probability, entropy or value? One batch type answers it. Two respon
 
 Per-token quantities are flat [n] tensors in the order of `targets`, so nothing needs a mask.
 Here, `rows` are always indices into a list of samples, such as those of one minibatch.
-Reading files and tokenising them is plumbing: `infra/dataset.py` turns `--data` into `Example`s.
+Reading files and tokenising them is plumbing: `infra/rows/` turns `--data` into `Example`s.
 """
 
 from collections.abc import Iterator, Sequence

@@ -17,15 +17,15 @@ from annotated_types import Ge, Lt
 from torch import Tensor
 
 from data import Example
+from infra.accel.compute import Compute
 from infra.cli import launch
-from infra.compute import Compute
-from infra.dataset import DataArgs
+from infra.dist.rank_batches import micro_batches
 from infra.errors import require
 from infra.flags import NonNegative, Positive, Size
 from infra.inputs import Inputs, ModelArgs
 from infra.optim import OptimArgs, Optimizer
-from infra.parallel import micro_batches
 from infra.reference import ReferenceLogps
+from infra.rows.dataset import DataArgs
 from infra.run import Run, RunArgs
 from infra.stats import Stats, phase
 from model import Transformer

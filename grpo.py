@@ -16,20 +16,21 @@ import torch
 from torch import Tensor
 
 from data import Batch, Example
+from generate import Response, Sampling
+from infra.accel.compute import Compute
 from infra.cli import launch
-from infra.compute import Compute
-from infra.dataset import DataArgs
+from infra.dist.rank_batches import micro_batches
 from infra.errors import require
 from infra.flags import Count, NonNegative, Positive, Share, Size, only_with
 from infra.inputs import Inputs, ModelArgs
 from infra.optim import OptimArgs, Optimizer
-from infra.parallel import micro_batches
-from infra.rewards import RewardArgs
 from infra.rollout_flags import check_groups, check_penalties, optimizer_steps
+from infra.rows.dataset import DataArgs
 from infra.run import Run, RunArgs
 from infra.sampler import Sampler, SamplerArgs
+from infra.scoring.rewards import RewardArgs
 from infra.stats import Stats, phase
-from model import Response, Sampling, Transformer
+from model import Transformer
 
 
 @dataclass(frozen=True)

@@ -1,30 +1,39 @@
-"""Llama, Mistral and Qwen from scratch: the network, two heads, and generation with a KV cache.
+"""Llama, Mistral and Qwen from scratch: the network and its two heads.
 
-Shapes: T tokens in a packed batch, n targets, P prompts, G responses per prompt, B responses,
-H query heads, K key/value heads, D head size, V vocabulary.
+Shapes: T tokens in a packed batch, n targets, H query heads, K key/value heads, D head size.
 Modules carry Hugging Face's names, so that checkpoints load as they are.
 """
 
 import functools
+import importlib
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Annotated, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from annotated_types import Ge, Gt, Le
 from torch import Tensor, nn
 
-from data import Batch, Sample, micro_batches, pack
-from kernels.decode import Layout, torch_decode
-from kernels.draw import draw
-from kernels.kv_store import KVStore
-from kernels.logits import float32_head
+from data import Batch, Sample, micro_batches
 from kernels.logprobs import FusedLogprobs, torch_logprobs
-from kernels.rope import Rope, stretch
 from kernels.sdpa import grouped_attention, score_mask
-from kernels.transcript import Transcript
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Rotary positions, and how a checkpoint stretches them past its original context."""
+
+    kind: Literal["default", "linear", "llama3", "yarn"] = "default"
+    theta: float = 10000.0
+    factor: float = 1.0  # how much the context was stretched
+    original_len: int = 0  # the context before that
+    # llama3 and yarn: pairs that turn fewer times than `slow_turns` within the original context
+    # are slowed by `factor`, those above `fast_turns` are kept, and those between are blended.
+    slow_turns: float = 1.0
+    fast_turns: float = 32.0
+    truncate: bool = True  # yarn: round the blend's ends outward
+    scale: float = 1.0  # yarn: multiplies cos and sin
 
 
 @dataclass(frozen=True)
@@ -54,6 +63,27 @@ def rope_frequencies(rope: Rope, dim: int, device: torch.device) -> Tensor:
     """Radians per position for each pair of dimensions: [D/2] (Su et al. 2021)."""
     pair = torch.arange(dim // 2, device=device, dtype=torch.float32)
     return stretch(1 / rope.theta ** (2 * pair / dim), rope)
+
+
+def stretch(frequency: Tensor, rope: Rope) -> Tensor:
+    """Slow some or all frequencies [D/2] by `rope.factor`."""
+    if rope.kind == "llama3":  # blend by the number of turns
+        turns = rope.original_len * frequency / (2 * math.pi)
+        slowed = (rope.fast_turns - turns) / (rope.fast_turns - rope.slow_turns)
+    elif rope.kind == "yarn":  # blend by the pair's index (Peng et al. 2023)
+        pairs = len(frequency)
+        first, last = (
+            pairs * math.log(rope.original_len / (2 * math.pi * turns), rope.theta)
+            for turns in (rope.fast_turns, rope.slow_turns)
+        )
+        if rope.truncate:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, 2 * pairs - 1)
+        pair = torch.arange(pairs, device=frequency.device, dtype=torch.float32)
+        slowed = (pair - first) / ((last - first) or 1e-3)
+    else:
+        return frequency / rope.factor
+    return torch.lerp(frequency, frequency / rope.factor, slowed.clamp(0, 1))
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -181,6 +211,8 @@ class Output(NamedTuple):
 class Transformer(nn.Module):
     """A policy has the language head; a critic or reward model, the scalar head; or both."""
 
+    new_cache: Callable[[Batch, int, int | None], Any]  # for decoding; generate.py sets it
+
     def __init__(self, config: Config, lm_head: bool = True, scalar_head: bool = False) -> None:
         super().__init__()
         c = self.config = config
@@ -194,10 +226,9 @@ class Transformer(nn.Module):
         if scalar_head:
             self.add_scalar_head()
         self.compute_dtype = torch.float32  # of matrix products; the rest stays float32
-        # The baselines. On a GPU, `infra/compute.py` swaps in faster equivalents.
+        # The baselines. On a GPU, `infra/accel/compute.py` swaps in faster equivalents.
         self.fused_logprobs: FusedLogprobs = torch_logprobs
         self.tree_attention = tree_attention
-        self.new_cache: Callable[[Batch, int, int | None], KVCache] = KVCache
 
     @property
     def device(self) -> torch.device:
@@ -259,181 +290,6 @@ def infer(
     return Output.cat([model(batch, temperature) for batch in batches])
 
 
-# Generation
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """How responses are sampled."""
-
-    max_new_tokens: Annotated[int, Ge(1)] = 256  # Longest response, its stop token included.
-    min_new_tokens: Annotated[int, Ge(0)] = 0  # Tokens sampled before a response may stop.
-    temperature: Annotated[float, Ge(0)] = 1.0  # Divides the logits, in training too; 0 is greedy.
-    top_k: Annotated[int, Ge(0)] = 0  # Sample among this many likeliest tokens; 0 for all.
-    top_p: Annotated[float, Gt(0), Le(1)] = 1.0  # Sample among the likeliest with this mass.
-    repetition_penalty: Annotated[float, Gt(0)] = 1.0  # Above 1, discourages tokens already seen.
-    stop: tuple[str, ...] = ()  # A response ends with the token that completes one of these texts.
-    stop_ids: tuple[int, ...] = ()  # Tokens that end a response; by default the model's own.
-
-
-@dataclass(frozen=True)
-class Response(Sample):
-    """A sample that the model wrote, with its output [length] at each token as it did so."""
-
-    output: Output = field(kw_only=True)
-    stopped: bool = field(kw_only=True)  # False if it was cut off at `max_new_tokens`
-
-
-class KVCache(KVStore):
-    """Attention while generating: `prefill` reads the prompts, and `decode` each new token.
-
-    `KVStore` keeps these, for the B responses that are still running:
-
-        shared  per layer [2, P, K, S, D]  keys and values of the prompts, padded to S tokens
-        own     per layer [2, B, K, L, D]  those of the responses, with room for L tokens
-        slots   [B]                        a response's place among the P x G; // G is its prompt
-        starts  [B]                        the length of its prompt
-        length                             the tokens that every response holds so far
-    """
-
-    READ_EVERY = 1  # tokens between looks at which responses have ended; a look stalls a GPU
-
-    def __init__(self, prompts: Batch, group_size: int, window: int | None) -> None:
-        super().__init__(prompts.sizes, group_size, prompts.tokens.device)
-        self.window, self.prompts = window, prompts
-        self.tree_attention: Callable[[Batch, int | None], Attend] = tree_attention
-
-    @functools.cached_property
-    def prompt_attention(self) -> Attend:
-        return self.tree_attention(self.prompts, self.window)
-
-    def read(self, model: Transformer, prompts: Batch) -> Tensor:
-        """Take in some of the prompts. Returns their last states."""
-        self.expect(prompts.rows, prompts.sources)
-        self.prompt_attention = self.tree_attention(prompts, self.window)
-        return model.hidden_states(prompts.tokens, prompts.positions, self.prefill)[prompts.sources]
-
-    def prefill(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        self.add_layer(k, v)  # once for a prompt's whole group
-        return self.prompt_attention(layer, q, k, v)
-
-    def step(self, model: Transformer, tokens: Tensor) -> Tensor:
-        """Feed each response one more token: [B] -> [B, hidden_size]."""
-        positions = self.add_token()
-        self.layout = Layout(self.slots, self.starts, positions, self.group_size, self.window)
-        return model.hidden_states(tokens, positions, self.decode)
-
-    def decode(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        own = self.own[layer][:, :, :, : self.length]  # [2, B, K, tokens so far, D]
-        own[:, :, :, -1] = torch.stack([k, v])
-        return torch_decode(q, self.shared[layer], own, self.layout)
-
-
-def sampling_probs(logits: Tensor, seen: Tensor | None, may_stop: bool, s: Sampling) -> Tensor:
-    """The distribution [B, V] to draw from. `seen` [B, V] marks the tokens to penalise."""
-    if seen is not None:  # the repetition penalty (Keskar et al. 2019)
-        penalty = s.repetition_penalty  # a negative logit is multiplied, as in transformers
-        logits = torch.where(seen, logits * torch.where(logits > 0, 1 / penalty, penalty), logits)
-    if not may_stop:
-        logits = logits.clone()
-        for token in s.stop_ids:  # indexing with a list would stall a GPU
-            logits[:, token] = -math.inf
-    if s.temperature == 0:
-        return torch.zeros_like(logits).scatter(1, logits.argmax(dim=-1, keepdim=True), 1.0)
-    logits = logits / s.temperature
-    if 0 < s.top_k < logits.size(-1):
-        logits = logits.masked_fill(logits < logits.topk(s.top_k).values[:, -1:], -math.inf)
-    if s.top_p < 1:  # nucleus sampling (Holtzman et al. 2020)
-        probs, order = logits.softmax(dim=-1).sort(descending=True)
-        beyond = probs.cumsum(dim=-1) - probs >= s.top_p  # likelier tokens already hold the mass
-        logits = logits.masked_fill(beyond.scatter(1, order, beyond), -math.inf)
-    return logits.softmax(dim=-1)
-
-
-def next_tokens(
-    logits: Tensor, uniform: Tensor, seen: Tensor | None, may_stop: bool, s: Sampling
-) -> tuple[Tensor, Tensor, Tensor]:
-    """A token for each row of `logits` [B, V], its log-probability, and the entropy: [B] each."""
-    logp = (logits if s.temperature in (0, 1) else logits / s.temperature).log_softmax(dim=-1)
-    probs = logp.exp()
-    filtered = seen is not None or not may_stop or s.temperature == 0 or s.top_k or s.top_p < 1
-    tokens = draw(sampling_probs(logits, seen, may_stop, s) if filtered else probs, uniform)
-    entropy = -probs.mul_(logp).sum(dim=-1)  # overwrites `probs`, to save a [B, V] tensor
-    return tokens, logp.gather(1, tokens[:, None])[:, 0], entropy
-
-
-def completes(ids: list[int], texts: Sequence[str], decode: Callable[[list[int]], str]) -> bool:
-    """Whether the last token completes one of `texts`, which may span tokens or end inside one."""
-    longest = max(len(text.encode()) for text in texts)  # in bytes, so it spans no more tokens
-    tail = ids[-(longest + 2) :]  # with 2 to spare: the first tokens can decode differently alone
-    before, after = decode(tail[:-1]), decode(tail)
-    return any(after.count(text) > before.count(text) for text in texts)
-
-
-@torch.no_grad()
-def generate(
-    model: Transformer,
-    prompts: Sequence[list[int]],
-    sampling: Sampling,
-    group_size: int = 1,
-    decode: Callable[[list[int]], str] | None = None,  # needed for `sampling.stop`
-    max_tokens: int | None = None,  # of prompts in one pass, but at least one prompt
-) -> list[Response]:
-    """Sample `group_size` responses to each prompt: P x G of them, prompt by prompt.
-
-    Their log-probabilities and entropies are those of softmax(logits / temperature), as in
-    training: penalties and filters change what is drawn, not how it is scored.
-    """
-    assert model.lm_head is not None and (decode or not sampling.stop)
-    device, limit = model.device, sampling.max_new_tokens
-    prompt_of = [prompt for prompt in prompts for _ in range(group_size)]
-    rows = torch.arange(len(prompt_of), device=device)  # [B] the responses still in the cache
-    transcript = Transcript(len(rows), limit, len(Output._fields), device)
-    # Drawn up front, so that a response does not depend on when the others finish.
-    uniform = torch.rand(len(rows), limit, dtype=torch.float64).to(device)
-    seen = None
-    if sampling.repetition_penalty != 1:
-        seen = torch.zeros(len(rows), model.config.vocab_size, dtype=torch.bool, device=device)
-        for row, prompt in enumerate(prompt_of):
-            seen[row, prompt] = True
-
-    stop_ids = set(sampling.stop_ids)
-
-    def ends(ids: list[int]) -> bool:
-        if ids[-1] in stop_ids:
-            return True
-        may_stop = len(ids) > sampling.min_new_tokens
-        return bool(may_stop and decode and sampling.stop and completes(ids, sampling.stop, decode))
-
-    # One placeholder target per prompt makes `sources` the prompts' last states.
-    samples = [Sample(prompt, [0]) for prompt in prompts]
-    cache = model.new_cache(pack(samples, device, share=False), group_size, model.config.window)
-    cache.limit = limit - 1  # the last token is not fed
-    head = float32_head(model.lm_head, model.compute_dtype, model.fused_logprobs)
-    with model.autocast():  # around the whole loop, so that weights are cast only once
-        batches = micro_batches(samples, max_tokens or sum(cache.sizes), device)
-        hidden = torch.cat([cache.read(model, batch) for batch in batches])
-        hidden = hidden.repeat_interleave(group_size, dim=0)
-        for t in range(limit):
-            logits = head(hidden)  # [B, V]
-            may_stop, last = t >= sampling.min_new_tokens, t + 1 == limit
-            tokens, logp, entropy = next_tokens(logits, uniform[rows, t], seen, may_stop, sampling)
-            transcript.write(rows, tokens, [logp, entropy, model.values(hidden)])
-            if seen is not None:
-                seen.scatter_(1, tokens[:, None], True)
-
-            if last or (t + 1) % cache.READ_EVERY == 0:
-                live = transcript.read(rows, ends)
-                if last or not any(live):
-                    break
-                if not all(live):  # finished responses cost no more time
-                    order = cache.keep(torch.tensor(live, device=device))
-                    rows, tokens = rows[order], tokens[order]
-                    seen = None if seen is None else seen[order]
-            hidden = cache.step(model, tokens)
-
-    ids, stopped = transcript.ids, transcript.stopped
-    return [
-        Response(prompt, ids[row], output=Output(*transcript.numbers(row)), stopped=stopped[row])
-        for row, prompt in enumerate(prompt_of)
-    ]
+def __getattr__(name: str) -> Any:
+    """For programs from when generation was in this file."""
+    return importlib.import_module("infra.moved").find_name(__name__, name)

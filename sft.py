@@ -12,13 +12,13 @@ from dataclasses import dataclass
 import torch
 
 from data import Example, Sample
+from infra.accel.compute import Compute
 from infra.cli import launch
-from infra.compute import Compute
-from infra.dataset import DataArgs
+from infra.dist.rank_batches import micro_batches
 from infra.flags import Size
 from infra.inputs import Inputs, ModelArgs
 from infra.optim import OptimArgs, Optimizer
-from infra.parallel import micro_batches
+from infra.rows.dataset import DataArgs
 from infra.run import Run, RunArgs
 from infra.stats import Stats, phase
 from model import Transformer

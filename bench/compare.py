@@ -21,10 +21,10 @@ from bench.flops import matmul_rate
 from bench.runs import Result, run_ours, run_peer
 from bench.tables import SIDES, Results, comparison, machine
 from bench.workloads import MODEL, WORKLOADS, Job, Lengths, local_model, prepare
-from infra.compute import Compute
+from infra.accel.compute import Compute
 from infra.errors import UsageError
 from infra.flags import Size
-from infra.hf_config import read_config
+from infra.hf.model_config import read_config
 from kernels import onednn
 
 

@@ -33,12 +33,13 @@ from bench import curves_report
 from bench.runs import ROOT, peer_python
 from bench.tables import machine
 from bench.workloads import MODEL, local_model
-from infra import atomic, config
+from infra.accel.compute import Compute
 from infra.cli import parse
-from infra.compute import Compute
 from infra.errors import UsageError, notify, require
 from infra.flags import Count, Size
-from infra.tokenizer import load_tokenizer
+from infra.record import config
+from infra.storage import atomic
+from infra.text.tokenizer import load_tokenizer
 from kernels import onednn
 
 _TASKS = {"ppo": "sentiment", "grpo": "arithmetic", "dpo": "sentiment"}
@@ -161,7 +162,7 @@ def start(script: str, side: str, seed: int, args: Args, model: str, folder: Pat
         "options": json.loads(args.peer_options),
     }
     (folder / "spec.json").write_text(json.dumps(spec))
-    if on_cpu:  # what `infra/allocator.py` does for us
+    if on_cpu:  # what `infra/accel/allocator.py` does for us
         env |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**60)}
     argv = [str(peer_python(script)), "-P", str(ROOT / "bench" / "curves_trl.py")]
     return Process(argv, folder, steps, env)

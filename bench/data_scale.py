@@ -59,9 +59,9 @@ def peak_megabytes() -> float:
 def start(data: Path, cache: Path, name: str) -> tuple[float, float, float]:
     """Seconds, and peak memory before and after."""
     # Imported here: a child's peak memory starts from its parent's.
-    from infra.dataset import DataArgs, load_data
-    from infra.loader import Loader
-    from infra.tokenizer import load_tokenizer
+    from infra.rows.dataset import DataArgs, load_data
+    from infra.rows.loader import Loader
+    from infra.text.tokenizer import load_tokenizer
 
     tokenizer = load_tokenizer(name)
     before, began = peak_megabytes(), time.perf_counter()

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from infra import host
+from infra.accel import host
 
 _SMALL = 2**18  # bytes
 _GRAIN = 512  # to which CUDA's allocator rounds up

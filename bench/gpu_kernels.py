@@ -13,15 +13,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from data import Sample, pack
-from infra.compute import Compute
-from infra.flex import flex_tree_attention
-from infra.graph_decode import StaticCache
-from infra.quantize import quantize
+from generate import Sampling, generate
+from infra.accel.compute import Compute
+from infra.accel.flex import flex_tree_attention
+from infra.accel.graph_decode import StaticCache
+from infra.accel.quantize import quantize
 from kernels.adamw import BLOCK, Moments, Step, torch_adamw
 from kernels.decode import Layout, torch_decode
 from kernels.int8 import torch_int8
 from kernels.logprobs import FusedLogprobs, torch_logprobs
-from model import Config, Sampling, Transformer, generate, tree_attention
+from model import Config, Transformer, tree_attention
 
 _PEERS = {"Liger": "liger_kernel", "Cut Cross-Entropy": "cut_cross_entropy"}
 _MAY_NOT_FIT = ("plain logits", "Triton with ")  # no run depends on these

@@ -16,7 +16,7 @@ from bench.made_up_models import write_model, write_weights
 from bench.runs import Result, run_ours, run_peer
 from bench.tables import phase_seconds, step_seconds
 from bench.workloads import Job, Workload, groups, prepare
-from infra.compute import Compute
+from infra.accel.compute import Compute
 from infra.errors import UsageError
 
 _WORK = [

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from infra.hf_config import raw_config, read_config
+from infra.hf.model_config import raw_config, read_config
 from model import Transformer
 
 _SIZES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads"

@@ -18,9 +18,9 @@ import tyro
 from torch import Tensor
 
 from bench.made_up_models import write_model
-from infra import weights
 from infra.cli import parse
-from infra.hf_config import read_config
+from infra.hf import weights
+from infra.hf.model_config import read_config
 from infra.run import Run
 
 

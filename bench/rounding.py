@@ -21,12 +21,12 @@ from torch import Tensor
 
 from bench.tables import machine, table
 from data import Sample, pack
-from infra.compute import Compute
-from infra.encode import encode_responses
-from infra.export import export
+from infra.accel.compute import Compute
+from infra.hf.export import export
+from infra.hf.weights import load_lm
 from infra.optim import OptimArgs, Optimizer
-from infra.tokenizer import load_tokenizer
-from infra.weights import load_lm
+from infra.text.encode import encode_responses
+from infra.text.tokenizer import load_tokenizer
 from model import Transformer
 from tasks.arithmetic import rows
 
@@ -44,7 +44,7 @@ _SAFEGUARDS_OFF: dict[str, Any] = {
     "": nullcontext(),
     # Dice that always fall halfway round to the nearest.
     ", rounded to nearest": mock.patch("kernels.adamw._hash", lambda x: torch.full_like(x, 0x8000)),
-    ", centred in their cells": mock.patch("infra.weights.spread_in_cells"),
+    ", centred in their cells": mock.patch("infra.hf.weights.spread_in_cells"),
 }
 # --dtype, --param-dtype, --optim-dtype, and the safeguard that is turned off.
 _ROWS: list[tuple[Any, Any, Any, str]] = [

@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from bench.workloads import Job, Lengths
-from infra.compute import Compute
-from infra.encode import encode_responses
-from infra.token_cache import cache_folder
-from infra.tokenizer import load_tokenizer
+from infra.accel.compute import Compute
+from infra.storage.files import cache_folder
+from infra.text.encode import encode_responses
+from infra.text.tokenizer import load_tokenizer
 
 ROOT = Path(__file__).resolve().parent.parent
 _LR = 1e-6
@@ -188,7 +188,7 @@ def run_peer(
         }
         Path(folder, "spec.json").write_text(json.dumps(spec))
         env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-        if keep_memory and on_cpu:  # what `infra/allocator.py` does for us
+        if keep_memory and on_cpu:  # what `infra/accel/allocator.py` does for us
             env |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**60)}
         argv, launched = [str(python), "-P", str(ROOT / "bench" / f"peer_{peer}.py")], time.time()
         done = subprocess.run(argv, cwd=folder, env=env, capture_output=True, text=True)

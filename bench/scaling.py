@@ -16,7 +16,7 @@ from bench.flops import useful_flops
 from bench.runs import run_ours
 from bench.tables import machine, phase_seconds, step_seconds, table
 from bench.workloads import MODEL, Workload, groups, local_model, prepare
-from infra.hf_config import read_config
+from infra.hf.model_config import read_config
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import torch
 from bench.flops import FORMULA, useful_flops
 from bench.runs import Result
 from bench.workloads import WORKLOADS
-from infra.compute import Compute
+from infra.accel.compute import Compute
 from model import Config
 
 SIDES = {

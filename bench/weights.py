@@ -18,16 +18,17 @@ import torch
 import tyro
 from safetensors.torch import load_file
 
-from infra.allocator import keep_freed_memory
-from infra.compute import Compute
-from infra.export import export
-from infra.hub import ModelFiles
-from infra.lora import Lora
-from infra.quantize import int8_projections
-from infra.tokenizer import load_tokenizer
-from infra.weights import load_lm
+from generate import Sampling, generate
+from infra.accel.allocator import keep_freed_memory
+from infra.accel.compute import Compute
+from infra.accel.lora import Lora
+from infra.accel.quantize import int8_projections
+from infra.hf.export import export
+from infra.hf.weights import load_lm
+from infra.storage.model_files import ModelFiles
+from infra.text.tokenizer import load_tokenizer
 from kernels.cpu_linear import thin_linears
-from model import Sampling, generate, infer
+from model import infer
 
 CPU, BF16 = Compute("cpu"), Compute("cpu", "bfloat16", param_dtype="bfloat16")
 PROMPTS = ["Why is the sky blue?", "Write a poem about rain.", "What is 17 * 23?", "Describe Rome."]

@@ -8,11 +8,11 @@ from typing import Literal
 
 import torch
 
-from infra.compute import Compute
-from infra.export import export
-from infra.hub import ModelFiles
-from infra.tokenizer import Tokenizer, load_tokenizer
-from infra.weights import check_model, load_scalar
+from infra.accel.compute import Compute
+from infra.hf.export import export
+from infra.hf.weights import check_model, load_scalar
+from infra.storage.model_files import ModelFiles
+from infra.text.tokenizer import Tokenizer, load_tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REWARD = Path(__file__).resolve().with_name("cheap_reward.py")

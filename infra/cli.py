@@ -13,15 +13,16 @@ from typing import Any, TypeVar
 import torch
 import tyro
 
-from infra import config, ranks
+from generate import Sampling
+from infra.dist import ranks
+from infra.dist.watchdog import Watchdog
 from infra.errors import UsageError, notify
 from infra.flags import spell
-from infra.program import program
-from infra.signals import Interrupted
-from infra.tasks import builtin_tasks, find_task
-from infra.urls import is_redacted
-from infra.watchdog import Watchdog
-from model import Sampling
+from infra.record import config
+from infra.record.program import program
+from infra.record.signals import Interrupted
+from infra.rows.tasks import builtin_tasks, find_task
+from infra.storage.urls import is_redacted
 
 _T = TypeVar("_T")
 _SCRIPTS = ("ppo", "grpo", "dpo", "sft", "rm")

@@ -13,20 +13,21 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 
 from data import Example, Sample
-from infra import ranks, weights
-from infra.allocator import keep_freed_memory
-from infra.dataset import DataArgs, Dataset, load_data
+from infra.accel.allocator import keep_freed_memory
+from infra.accel.lora import Lora, WithoutAdapters
+from infra.dist import ranks
 from infra.errors import UsageError, notify, require
 from infra.flags import Count, Positive, only_with
-from infra.hub import ModelFiles
-from infra.loader import Loader, preview
-from infra.lora import Lora, WithoutAdapters
+from infra.hf import weights
 from infra.memory_checks import check_memory_options
-from infra.progress import progress
-from infra.reward_specs import find_function, is_model
-from infra.tasks import find_task
-from infra.tokenizer import load_tokenizer
-from infra.urls import redact
+from infra.rows.dataset import DataArgs, Dataset, load_data
+from infra.rows.loader import Loader, preview
+from infra.rows.tasks import find_task
+from infra.scoring.reward_specs import find_function, is_model
+from infra.storage.model_files import ModelFiles
+from infra.storage.progress import progress
+from infra.storage.urls import redact
+from infra.text.tokenizer import load_tokenizer
 from model import Transformer
 
 if TYPE_CHECKING:

@@ -10,11 +10,11 @@ import torch
 from annotated_types import Ge, Lt
 from torch import Tensor, nn
 
-from infra import shards
-from infra.adam import Adam, Rule
+from infra.accel.adam import Adam, Rule
+from infra.accel.loss_scale import LossScale
+from infra.dist import dtensors
 from infra.errors import UsageError, notify, require
 from infra.flags import NonNegative, Positive, Size
-from infra.loss_scale import LossScale
 
 _Beta = Annotated[float, Ge(0), Lt(1)]
 _Schedule = Literal["constant", "linear", "cosine"]
@@ -96,7 +96,7 @@ def learning_rate(done: int, total: int, args: OptimArgs) -> float:
 
 def gradient_norm(parameters: list[nn.Parameter]) -> Tensor:
     """The float32 norm of their gradients together, over all shards."""
-    return shards.total_norm([p.grad for p in parameters if p.grad is not None])
+    return dtensors.total_norm([p.grad for p in parameters if p.grad is not None])
 
 
 class Optimizer:

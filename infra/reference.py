@@ -14,13 +14,14 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from data import Example
-from infra import atomic, ranks
+from infra.dist import ranks
+from infra.dist.rank_batches import collect, micro_batches
 from infra.errors import notify, require
 from infra.inputs import Inputs
-from infra.parallel import collect, micro_batches
 from infra.run import Run
 from infra.stats import phase
-from infra.token_cache import cache_folder
+from infra.storage import atomic
+from infra.storage.files import cache_folder
 from model import Transformer
 
 _SAVE_SECONDS = 180  # of a pass up front: the most that a kill can cost

@@ -6,7 +6,7 @@ from typing import Any
 
 from infra.errors import notify, require
 from infra.flags import only_with, spell
-from infra.reward_specs import is_server
+from infra.scoring.reward_specs import is_server
 
 
 def check_penalties(args: Any) -> None:

@@ -21,21 +21,23 @@ import torch
 from annotated_types import Ge, Lt
 from torch import Tensor
 
-from infra import checkpoint, config, ranks, rng
-from infra.devices import check_device
-from infra.early_stopping import EarlyStopping
+from infra.accel.devices import check_device
+from infra.dist import ranks, rng
+from infra.dist.layout import arrange
+from infra.dist.ranks import ParallelArgs
 from infra.errors import UsageError, notify, require
-from infra.export import export
 from infra.flags import Count, NonNegative, Size
-from infra.layout import step_name
+from infra.hf.export import export
 from infra.optim import Optimizer
-from infra.profiler import Profiler
-from infra.ranks import ParallelArgs
-from infra.report import Report
-from infra.run_folder import RunFolder
-from infra.signals import Interrupted, handling
+from infra.record import checkpoint, config
+from infra.record.early_stopping import EarlyStopping
+from infra.record.profiler import Profiler
+from infra.record.run_folder import RunFolder
+from infra.record.run_layout import step_name
+from infra.record.signals import Interrupted, handling
+from infra.record.terminal import Report
+from infra.record.trackers import Trackers
 from infra.stats import Stats, peak_memory, take_phases
-from infra.trackers import Trackers
 from model import Transformer
 
 if TYPE_CHECKING:
@@ -89,7 +91,7 @@ class Run:
         self.args: RunArgs = args.run
         flags = config.flatten(args)
         check_device(args.compute.device)
-        ranks.arrange(self.args.parallel, args.compute.torch_device, flags)
+        arrange(self.args.parallel, args.compute.torch_device, flags)
         self._leads, self._alone = ranks.world.rank == 0, ranks.world.size == 1
         self._trackers = Trackers(self.args.tracker if self._leads else ())
         self.folder = RunFolder(flags)

@@ -9,19 +9,20 @@ import torch
 from torch import Tensor
 
 from data import Example
-from infra import ranks
+from generate import Response, Sampling, generate
+from infra.accel.quantize import int8_projections
+from infra.dist import ranks
+from infra.dist.rank_batches import gathered, infer
 from infra.errors import UsageError, notify, require
 from infra.flags import Count, NonNegative, Size
 from infra.inputs import Inputs
-from infra.parallel import gathered, infer
-from infra.quantize import int8_projections
-from infra.reward_model import StepScorer
-from infra.rewards import Rewards
 from infra.rollout_flags import note_unused
 from infra.run import Run
+from infra.scoring.reward_model import StepScorer
+from infra.scoring.rewards import Rewards
 from infra.stats import Stats, phase
 from kernels.cpu_linear import thin_linears
-from model import Output, Response, Sampling, Transformer, generate
+from model import Output, Transformer
 
 _Scored = tuple[list[Response], Tensor]  # P x G responses, and their scores
 _Filter = Callable[[Tensor], Tensor]  # from scores [P, G], which groups to keep [P]

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from data import Sample
-from infra import ranks
-from infra.parallel import sum_over_ranks
+from infra.dist import ranks
+from infra.dist.rank_batches import sum_over_ranks
 
 
 class Stats:

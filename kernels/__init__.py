@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 __path__ = pkgutil.extend_path(__path__, __name__)  # finds the other package's submodules
+importlib.import_module("infra")  # which serves the old paths of modules that have left this folder
 
 
 @functools.cache

@@ -13,7 +13,7 @@ _SOURCE = _HERE / "source" if (_HERE / "source").is_dir() else _HERE.parent
 
 _SCRIPTS = ("ppo", "grpo", "dpo", "sft", "rm")
 _FORK = (
-    *(f"{name}.py" for name in (*_SCRIPTS, "model", "data")),
+    *(f"{name}.py" for name in (*_SCRIPTS, "generate", "model", "data")),
     *(f"{folder}/**/*.py" for folder in ("infra", "kernels", "tasks", "tools")),
     "docs/**/*.*",
     "LICENSE",

@@ -78,7 +78,7 @@ def _members(name, cls):
 if __name__ == "__main__":
     root = Path(sys.argv[1]).resolve()
     sys.path.insert(0, str(root))
-    for pattern in ("*.py", "infra/*.py", "kernels/*.py", "tasks/*.py"):
+    for pattern in ("*.py", "infra/**/*.py", "kernels/*.py", "tasks/*.py"):
         for file in sorted(root.glob(pattern)):
             if file.stem != "__init__":
                 print(*_listing(".".join(file.relative_to(root).with_suffix("").parts)), sep="\n")

@@ -8,9 +8,10 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from data import Sample, pack
-from infra.graph_decode import StaticCache
+from generate import KVCache, Sampling, generate
+from infra.accel.graph_decode import StaticCache
 from kernels.decode import torch_decode
-from model import Config, KVCache, Sampling, Transformer, generate, tree_attention
+from model import Config, Transformer, tree_attention
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # The one that every CUDA card has, and the CPU's. Neither holds the scores.

@@ -11,10 +11,10 @@ from bench.runs import Result
 from bench.tables import comparison, machine
 from bench.workloads import WORKLOADS, make_rows, stop_ids
 from data import Sample, pack
-from infra.encode import encode_prompt, encode_responses
 from infra.errors import UsageError
-from infra.hf_config import read_config
-from infra.tokenizer import load_tokenizer
+from infra.hf.model_config import read_config
+from infra.text.encode import encode_prompt, encode_responses
+from infra.text.tokenizer import load_tokenizer
 
 
 def test_rows_have_the_stated_token_counts(tiny_lm):

@@ -5,7 +5,7 @@ from tiny import edit_json, make_tokenizer
 from tokenizer_cases import assistant, reference, user
 
 from infra.errors import UsageError
-from infra.tokenizer import load_tokenizer
+from infra.text.tokenizer import load_tokenizer
 
 
 def with_template(folder, template, /, **options):

@@ -10,10 +10,10 @@ import torch
 from scripts import flags
 
 import ppo
-from infra import config
+from infra.accel.compute import Compute
 from infra.cli import launch
-from infra.compute import Compute
 from infra.errors import UsageError
+from infra.record import config
 
 SCRIPTS = ["ppo", "grpo", "dpo", "sft", "rm"]
 

@@ -11,11 +11,11 @@ import pytest
 from tiny import IM_END, make_tokenizer
 
 from data import Sample
-from infra import dataset, token_cache, tokenised
-from infra.dataset import DataArgs, load_data
 from infra.errors import UsageError
-from infra.tasks import find_task
-from infra.tokenizer import load_tokenizer
+from infra.rows import dataset, token_cache, tokenised
+from infra.rows.dataset import DataArgs, load_data
+from infra.rows.tasks import find_task
+from infra.text.tokenizer import load_tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -394,7 +394,7 @@ def test_what_killed_writers_left_long_ago_is_removed(load, tmp_path):
 
 def test_a_writer_that_dies_publishes_nothing(tmp_path):
     code = (
-        "import os; from infra.token_cache import cached; "
+        "import os; from infra.rows.token_cache import cached; "
         f"cached({str(tmp_path)!r}, 0, lambda _: ((bytes(9999), n or os._exit(9)) for n in (1, 0)))"
     )
     root = Path(__file__).parent.parent

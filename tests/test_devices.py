@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from infra.devices import check_device
+from infra.accel.devices import check_device
 from infra.errors import UsageError
 
 CUDA_13 = "sm_75 sm_80 sm_86 sm_90 sm_100 sm_120"

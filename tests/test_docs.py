@@ -22,8 +22,8 @@ from test_gpu_path import graphs  # noqa: F401
 from test_memory import apart  # noqa: F401
 from test_reward_server import serve  # noqa: F401
 
-from infra import config
-from infra.rewards import RewardArgs
+from infra.record import config
+from infra.scoring.rewards import RewardArgs
 from tasks import sat
 from tools import make_sat, reward_server
 
@@ -96,7 +96,7 @@ def test_links_and_named_files_exist(page):
         target = (ROOT / page).parent / path if path else ROOT / page
         assert target.exists(), link
         assert not anchor or anchor in anchors(target.read_text(encoding="utf-8")), link
-    for name in re.findall(r"\b(?:bench|infra|kernels|tasks|tests|tools)/\w+\.py", prose):
+    for name in re.findall(r"\b(?:bench|infra|kernels|tasks|tests|tools)/[\w/]+\.py", prose):
         assert (ROOT / name).exists(), name
 
 
@@ -211,7 +211,7 @@ def test_each_paper_has_a_recipe():
 
 def test_each_paper_that_the_five_scripts_and_the_model_cite_is_in_the_references():
     citation = re.compile(r"[A-Z]\w+(?: et al\.| and [A-Z]\w+)? 20\d\d")
-    files = [ROOT / f"{name}.py" for name in (*SCRIPTS, "model")]
+    files = [ROOT / f"{name}.py" for name in (*SCRIPTS, "generate", "model")]
     cited = set(citation.findall("".join(file.read_text(encoding="utf-8") for file in files)))
     listed = set(citation.findall(PAGES["docs/algorithms.md"].partition("## References")[2]))
     assert "Schulman 2020" in cited and cited - listed == set()

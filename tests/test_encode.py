@@ -20,9 +20,9 @@ from tokenizer_cases import (
 )
 
 from data import Sample
-from infra.encode import encode_prompt, encode_responses, encode_steps, step_ends
 from infra.errors import UsageError
-from infra.tokenizer import load_tokenizer
+from infra.text.encode import encode_prompt, encode_responses, encode_steps, step_ends
+from infra.text.tokenizer import load_tokenizer
 
 # Drops reasoning from every reply but the last, as Qwen3's does.
 FORGETFUL = (

@@ -14,13 +14,13 @@ from transformers import (
     GenerationConfig,
 )
 
-import infra.export
+import infra.hf.export
 from data import Sample
-from infra.compute import Compute
-from infra.export import export
-from infra.hf_config import read_config
-from infra.tokenizer import load_tokenizer
-from infra.weights import load_lm, load_scalar
+from infra.accel.compute import Compute
+from infra.hf.export import export
+from infra.hf.model_config import read_config
+from infra.hf.weights import load_lm, load_scalar
+from infra.text.tokenizer import load_tokenizer
 from model import infer
 
 CPU = Compute(device="cpu")
@@ -125,7 +125,7 @@ def test_shards_replace_a_single_file_and_the_reverse(tmp_path, monkeypatch):
     model = load_lm(str(source), CPU, True)
     save(model, source, out)
     with monkeypatch.context() as patch:
-        patch.setattr(infra.export, "_SHARD_BYTES", 40_000)
+        patch.setattr(infra.hf.export, "_SHARD_BYTES", 40_000)
         save(trained(model), source, out)
     shards = list(out.glob("*.safetensors"))
     assert len(shards) > 2 and all(path.stat().st_size < 42_000 for path in shards)

@@ -13,8 +13,9 @@ from scripts import ROOT, write_lines
 from test_report import _leveldb_records
 from tiny import edit_json, make_tokenizer
 
-from infra import config, sampler
+from infra import sampler
 from infra.optim import CriticOptimArgs
+from infra.record import config
 
 
 def fields(script):
@@ -34,7 +35,7 @@ def attributes(path):
 def test_every_flag_is_read(script):
     """A script's own by the script, or by infra if the script hands it all its `Args`."""
     own = attributes(ROOT / f"{script}.py")
-    shared = set().union(*map(attributes, [ROOT / "model.py", *ROOT.glob("infra/*.py")]))
+    shared = set().union(*map(attributes, [ROOT / "generate.py", *ROOT.glob("infra/**/*.py")]))
     by_name = {"out_dir", "resume", "upload_to", "config", *config.flag_types(CriticOptimArgs)}
     assert fields(script) - own - shared - by_name == set()
     declared = vars(importlib.import_module(script).Args)["__dataclass_fields__"].keys() & fields(

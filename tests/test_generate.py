@@ -9,10 +9,11 @@ from tiny import make_model
 from transformers import AutoModelForCausalLM
 
 from data import Sample
-from infra.compute import Compute
-from infra.tokenizer import load_tokenizer
-from infra.weights import load_lm
-from model import Config, Sampling, Transformer, completes, generate, infer, sampling_probs
+from generate import Sampling, completes, generate, sampling_probs
+from infra.accel.compute import Compute
+from infra.hf.weights import load_lm
+from infra.text.tokenizer import load_tokenizer
+from model import Config, Transformer, infer
 
 CPU = Compute(device="cpu")
 PROMPTS = [random.Random(n).choices(range(256), k=n) for n in (9, 1, 4, 17, 4, 2)]  # two are equal

@@ -20,14 +20,15 @@ import ppo
 import rm
 import sft
 from data import Example, Sample, pack
-from infra import compiled, fast_paths, flex
-from infra.compute import Compute
-from infra.graph_decode import StaticCache
+from generate import KVCache, Sampling, generate
+from infra.accel import compiled, fast_paths, flex
+from infra.accel.compute import Compute
+from infra.accel.graph_decode import StaticCache
 from infra.optim import OptimArgs, Optimizer
 from infra.stats import Stats
 from kernels.decode import torch_decode
 from kernels.select import select_logprobs
-from model import Config, KVCache, Sampling, Transformer, generate, tree_attention
+from model import Config, Transformer, tree_attention
 
 PROMPTS = [[1, 2, 3, 4, 5, 6, 7], [8], [9, 10, 11]]
 aten = torch.ops.aten
@@ -384,7 +385,9 @@ def test_kernels_are_checked_once_at_each_width_and_group_size_that_the_run_has(
 ):
     widths, groups = [], []
     head, decode = select_logprobs, fast_paths.select_decode
-    monkeypatch.setattr("infra.compute.select_logprobs", lambda *a: widths.append(a[4]) or head(*a))
+    monkeypatch.setattr(
+        "infra.accel.compute.select_logprobs", lambda *a: widths.append(a[4]) or head(*a)
+    )
     monkeypatch.setattr(fast_paths, "select_decode", lambda *a: groups.append(a[5]) or decode(*a))
     compute = Compute("cpu")
     for model in (compute.apply(tiny()), compute.apply(tiny())):
@@ -435,7 +438,7 @@ def test_on_a_gpu_flex_is_right_with_its_smaller_tiles(monkeypatch, capsys, tile
 @needs_gpu
 def test_on_a_gpu_the_paths_of_a_t4_train_and_sample(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: False)
-    for module in ("infra.fast_paths", "kernels.select", "kernels.decode_triton"):
+    for module in ("infra.accel.fast_paths", "kernels.select", "kernels.decode_triton"):
         monkeypatch.setattr(f"{module}.before_ampere", lambda device: True)
     model, exact = Compute("cuda").apply(tiny().cuda()), tiny().cuda()
     assert model.compute_dtype == torch.float16 and model.tree_attention is tree_attention

@@ -19,7 +19,8 @@ from torch import tensor
 import grpo
 import ppo
 from data import Sample, pack
-from infra import sampler, weights
+from infra import sampler
+from infra.hf import weights
 
 NAN = math.nan
 

@@ -25,9 +25,10 @@ from probes import (
 from scripts import ROOT, run, write_lines
 from tiny import IM_END
 
+from generate import Response
 from infra.inputs import Inputs
-from infra.turns import join
-from model import Output, Response
+from infra.text.turns import join
+from model import Output
 
 FORKS = re.findall(
     r"Start from `cp (\S+) (\S+)`.*?```diff\n(.*?)```", (ROOT / "docs/hacking.md").read_text(), re.S

@@ -9,9 +9,9 @@ import fsspec
 import pytest
 from huggingface_hub import constants
 
-import infra.hub
+import infra.storage.model_files
 from infra.errors import UsageError
-from infra.hub import ModelFiles
+from infra.storage.model_files import ModelFiles
 
 CONFIG = b'{"model_type": "llama"}'
 
@@ -52,7 +52,7 @@ class Hub(BaseHTTPRequestHandler):
 
 
 def new_process():
-    infra.hub._from_hub.cache_clear()
+    infra.storage.model_files._from_hub.cache_clear()
 
 
 @pytest.fixture(autouse=True)

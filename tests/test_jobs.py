@@ -26,7 +26,7 @@ from tokenizer_cases import MISTRAL, TEMPLATES, unmarked, write_json
 
 from bench.memory_jobs import JOBS
 from infra.optim import Optimizer
-from infra.rewards import RewardArgs
+from infra.scoring.rewards import RewardArgs
 from tasks import sat
 from tools import make_sat, reward_server
 

@@ -13,7 +13,7 @@ from pytest import approx
 from test_kernels_logprobs import DEVICE, HAS_TRITON, TRITON_RUNS_HERE
 from torch import nn
 
-from infra import adam
+from infra.accel import adam
 from infra.optim import OptimArgs, Optimizer
 from kernels import adamw
 from kernels.adamw import BLOCK, Moments, Step, read_moments, torch_adamw

@@ -9,11 +9,12 @@ import torch
 import torch.nn.functional as F
 
 from data import Sample, pack
-from infra.compute import Compute
-from infra.weights import load_lm
+from generate import Sampling, generate
+from infra.accel.compute import Compute
+from infra.hf.weights import load_lm
 from kernels import cpu_linear, onednn
 from kernels.cpu_linear import thin_linear, thin_linears
-from model import Config, Sampling, Transformer, generate
+from model import Config, Transformer
 
 
 @pytest.mark.parametrize("threads", [1, 2, 6])

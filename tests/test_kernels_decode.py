@@ -14,10 +14,11 @@ import torch
 from test_kernels_logprobs import DEVICE, HAS_TRITON, INTERPRETED, TRITON_RUNS_HERE
 
 from data import Sample, pack
-from infra.compute import Compute
+from generate import Sampling, generate
+from infra.accel.compute import Compute
 from kernels.decode import Layout, torch_decode
 from kernels.draw import draw
-from model import Config, Sampling, Transformer, generate
+from model import Config, Transformer
 
 
 @pytest.fixture(params=["twin"] + ["triton"] * TRITON_RUNS_HERE)

@@ -6,8 +6,8 @@ import pytest
 from tiny import IM_END, make_tokenizer
 
 from data import Example, Sample
-from infra.loader import Loader, preview
-from infra.tokenizer import load_tokenizer
+from infra.rows.loader import Loader, preview
+from infra.text.tokenizer import load_tokenizer
 
 
 class Rows:

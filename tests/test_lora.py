@@ -13,14 +13,15 @@ from tiny import END_OF_TEXT, edit_json, make_model
 from transformers import AutoModelForCausalLM
 
 from data import pack
-from infra.compute import Compute
-from infra.export import export
+from generate import Sampling, generate
+from infra.accel.compute import Compute
+from infra.accel.lora import Lora, LoraLinear, WithoutAdapters, adapters
+from infra.hf.export import export
+from infra.hf.weights import load_lm, load_scalar
 from infra.inputs import Inputs
-from infra.lora import Lora, LoraLinear, WithoutAdapters, adapters
 from infra.run import Run
-from infra.tokenizer import load_tokenizer
-from infra.weights import load_lm, load_scalar
-from model import Sampling, generate, infer
+from infra.text.tokenizer import load_tokenizer
+from model import infer
 
 CPU, LORA, SAMPLES = Compute(device="cpu"), Lora(rank=3, alpha=5.0), make_samples()
 PAIRS = [{"prompt": f"{i}+1=", "chosen": str(i + 1), "rejected": "no idea"} for i in range(4)]

@@ -20,11 +20,13 @@ from tiny import make_model
 
 import infra.optim
 from data import Sample, pack
-from infra import checkpoint, host
-from infra.compute import Compute
+from generate import Sampling, generate
+from infra.accel import host
+from infra.accel.compute import Compute
 from infra.errors import UsageError
 from infra.optim import CriticOptimArgs, OptimArgs, Optimizer
-from model import Config, Sampling, Transformer, generate
+from infra.record import checkpoint
+from model import Config, Transformer
 
 CONFIG = Config(50, 64, 128, 3, 4, 2, 16, tied=True)
 EARLY = "--optimizer-in-backward --max-grad-norm 0"

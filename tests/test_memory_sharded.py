@@ -8,9 +8,10 @@ import torch
 from scripts import ROOT
 from torch import nn
 
-from infra import checkpoint, host
-from infra.compute import Compute
+from infra.accel import host
+from infra.accel.compute import Compute
 from infra.optim import OptimArgs, Optimizer
+from infra.record import checkpoint
 
 # Shape, dtype and the dimension cut: unevenly, by columns, leaving a rank none, or not at all.
 WEIGHTS = {

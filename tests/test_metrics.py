@@ -40,7 +40,7 @@ def test_a_script_with_everything_on_logs_the_keys_that_the_page_gives_it(script
 
 def test_no_key_or_phase_hides_behind_another_flag():
     named = set()
-    for path in [*ROOT.glob("infra/*.py"), *(ROOT / f"{script}.py" for script in SCRIPTS)]:
+    for path in [*ROOT.glob("infra/**/*.py"), *(ROOT / f"{script}.py" for script in SCRIPTS)]:
         for call in (n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.Call)):
             if ast.unparse(call.func) == "stats.add":
                 named |= {keyword.arg for keyword in call.keywords if keyword.arg}

@@ -9,8 +9,8 @@ from tiny import edit_json, make_model
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from data import Sample, micro_batches, pack
-from infra.compute import Compute
-from infra.weights import load_lm, load_scalar
+from infra.accel.compute import Compute
+from infra.hf.weights import load_lm, load_scalar
 from model import infer, tree_attention
 
 CPU, BF16 = Compute(device="cpu"), Compute(device="cpu", dtype="bfloat16")

@@ -8,8 +8,8 @@ import pytest
 from scripts import ROOT
 
 from data import Sample, micro_batches, pack
-from infra import ranks
-from infra.parallel import deal
+from infra.dist import ranks
+from infra.dist.rank_batches import deal
 
 
 def groups(rng, count, size, longest=30):

@@ -19,7 +19,8 @@ from scripts import command, evaluations, read_lines, run, steps, write_lines
 from tiny import edit_json, make_model
 
 import ppo
-from infra import sampler, weights
+from infra import sampler
+from infra.hf import weights
 
 STOP, LIMIT, SEPARATOR = ord("."), 8, ","
 PROMPTS = ["a", "The end", "b, c", "Once more:"]

@@ -8,9 +8,10 @@ from torch import tensor
 
 import ppo
 from data import Sample, pack
-from infra.compute import Compute
-from infra.weights import load_lm
-from model import Sampling, generate, infer
+from generate import Sampling, generate
+from infra.accel.compute import Compute
+from infra.hf.weights import load_lm
+from model import infer
 
 
 def close(got, wanted):

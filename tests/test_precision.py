@@ -14,15 +14,15 @@ from safetensors.torch import load_file, save_file
 from scripts import evaluations, run, steps, write_lines
 from tiny import IM_END, make_model
 
-import infra.loss_scale
+import infra.accel.loss_scale
 from data import Sample, pack
-from infra.compute import Compute
+from infra.accel.compute import Compute
+from infra.accel.lora import Lora
+from infra.accel.loss_scale import LossScale
+from infra.accel.rounding_cells import spread_in_cells
 from infra.errors import UsageError
-from infra.lora import Lora
-from infra.loss_scale import LossScale
+from infra.hf.weights import load_lm
 from infra.optim import OptimArgs, Optimizer
-from infra.rounding_cells import spread_in_cells
-from infra.weights import load_lm
 
 CPU = torch.device("cpu")
 HALVES = ["bfloat16", "float16"]
@@ -207,7 +207,7 @@ def test_an_overflow_skips_the_step_and_lowers_the_scale_which_later_grows(model
 
 
 def test_a_float16_run_resumes_with_its_scale(train, monkeypatch):
-    monkeypatch.setattr(infra.loss_scale, "_GROW_AFTER", 2)
+    monkeypatch.setattr(infra.accel.loss_scale, "_GROW_AFTER", 2)
     flags = "--dtype float16 --device cpu --resume --steps"
     whole = train("dpo", "whole", f"{flags} 5")
     train("dpo", "cut", f"{flags} 3")

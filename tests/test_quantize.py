@@ -16,13 +16,13 @@ from torch import nn
 
 import grpo
 from data import pack
-from infra import compiled
-from infra.compute import Compute
+from infra.accel import compiled
+from infra.accel.compute import Compute
+from infra.accel.lora import WithoutAdapters, adapters
+from infra.accel.quantize import Int8Linear, int8_projections, quantize
 from infra.errors import UsageError
+from infra.hf.weights import load_lm
 from infra.inputs import Inputs, ModelArgs
-from infra.lora import WithoutAdapters, adapters
-from infra.quantize import Int8Linear, int8_projections, quantize
-from infra.weights import load_lm
 from kernels import onednn
 from model import infer
 

@@ -9,10 +9,11 @@ from test_model import CPU, assert_equals_transformers, assert_near, classifier,
 from tiny import edit_json, make_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from generate import Sampling, generate
 from infra.errors import UsageError
-from infra.hf_config import read_config
-from infra.weights import load_lm, load_scalar
-from model import Sampling, generate, infer
+from infra.hf.model_config import read_config
+from infra.hf.weights import load_lm, load_scalar
+from model import infer
 
 WINDOW = {"use_sliding_window": True, "sliding_window": 5}
 VARIANTS = {

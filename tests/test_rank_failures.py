@@ -16,11 +16,13 @@ from probes import refusal
 from runs import before_call, raising, saved
 from scripts import run
 
-from infra import adam, checkpoint, compute, quantize, ranks, run_folder
+from infra.accel import adam, compute, quantize
+from infra.dist import ranks
+from infra.dist.fsdp import check_flags
 from infra.errors import UsageError
 from infra.flags import spell
-from infra.reward_client import RewardClient
-from infra.sharding import check_flags
+from infra.record import checkpoint, run_folder
+from infra.scoring.reward_client import RewardClient
 from kernels.select import KernelUnavailable
 from model import Transformer
 

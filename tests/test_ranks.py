@@ -21,12 +21,15 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import data
 import model
-from infra import checkpoint, compute, host, parallel, ranks, sharding, shards
-from infra.compute import Compute
+from generate import Sampling, generate
+from infra.accel import compute, host
+from infra.accel.compute import Compute
+from infra.dist import dtensors, fsdp, rank_batches, ranks
 from infra.errors import UsageError
+from infra.hf.weights import load_lm
 from infra.inputs import Inputs
 from infra.optim import OptimArgs, Optimizer
-from infra.weights import load_lm
+from infra.record import checkpoint
 from kernels.logprobs import torch_logprobs
 
 LAYOUTS = {
@@ -162,15 +165,15 @@ TABLES = {f"of {n}": torch.arange(n * 16.0).view(n, 16) + 1 for n in (259, 4)}
 
 def cut_in_two_and_then_in_three(folder):
     ranks.join()
-    mesh, tensors = sharding.make_mesh("cpu", tp=2), {}
+    mesh, tensors = fsdp.make_mesh("cpu", tp=2), {}
     for name, table in TABLES.items():
         with torch.device("meta"):
             network = model.Transformer(model.Config(len(table), 16, 32, 1, 2, 2, 8))
-        sharding.shard(network, mesh).to_empty(device="cpu")
+        fsdp.shard(network, mesh).to_empty(device="cpu")
         tensors[name] = network.embed_tokens.weight.detach()
     checkpoint.load_into(folder / "one", tensors)
     for name, x in tensors.items():
-        assert torch.equal(shards.local(x), shards.part_of(TABLES[name], x))
+        assert torch.equal(dtensors.local(x), dtensors.part_of(TABLES[name], x))
     checkpoint.save(folder / "six", tensors, {})
 
     thirds = distribute_tensor(torch.zeros(2, 64), mesh["shard"], [Shard(1)])
@@ -215,7 +218,7 @@ def as_released(rank):
 
 def test_a_fork_that_does_not_share_its_batches_is_still_right_and_is_told(jobs):
     job, _ = jobs.check(2, "", "ppo", *JOBS["ppo"], prepare=as_released)
-    assert job.output.count("import micro_batches and infer from infra.parallel") == 1
+    assert job.output.count("import micro_batches and infer from infra.dist.rank_batches") == 1
 
 
 def test_ranks_draw_other_samples_and_other_noise_for_one_prompt(jobs, tmp_path):
@@ -237,9 +240,9 @@ def gradient_of_an_attached_head(folder):
     torch.manual_seed(0)
     policy.own_proj = nn.Linear(32, 1)  # named like the matrices that are sharded
     policy.values = lambda hidden: policy.own_proj(hidden)[:, 0]
-    for batch in parallel.micro_batches([data.Sample([i], [2, 3]) for i in range(4)], 2):
+    for batch in rank_batches.micro_batches([data.Sample([i], [2, 3]) for i in range(4)], 2):
         policy(batch).value.square().sum().backward()
-    with parallel.gathered(policy) as copy:
+    with rank_batches.gathered(policy) as copy:
         assert copy.own_proj is policy.own_proj
     return policy.own_proj.weight.grad
 
@@ -251,14 +254,16 @@ def load_and_decode(folder):
     ranks.arrange(ranks.ParallelArgs(), torch.device("cpu"), {"offload": (), "quantize": ()})
     spread = load_lm(folder, Compute("cpu"), trainable=False)
     samples = [data.Sample([1, 2], [3, 4, 5]), data.Sample([6], [7])]
-    torch.testing.assert_close(parallel.infer(spread, samples, 9), model.infer(alone, samples, 9))
-    held = sum(shards.local(p).numel() for p in spread.parameters())
+    torch.testing.assert_close(
+        rank_batches.infer(spread, samples, 9), model.infer(alone, samples, 9)
+    )
+    held = sum(dtensors.local(p).numel() for p in spread.parameters())
     assert held < 0.52 * sum(p.numel() for p in alone.parameters())
 
-    greedy = functools.partial(model.generate, prompts=[[1]], sampling=model.Sampling(5, 0, 0))
+    greedy = functools.partial(generate, prompts=[[1]], sampling=Sampling(5, 0, 0))
     with pytest.raises(UsageError, match="gathered"):
         greedy(spread)
-    with parallel.gathered(spread) as copy:
+    with rank_batches.gathered(spread) as copy:
         assert greedy(copy)[0].response == greedy(alone)[0].response
     assert all(p.is_meta for p in copy.parameters())
     torch.testing.assert_close(gradient_of_an_attached_head(folder), gradient, rtol=1e-4, atol=1e-4)
@@ -270,7 +275,7 @@ def step_too_early(folder):
     flags = {"offload": (), "quantize": ()}
     ranks.arrange(ranks.ParallelArgs(replicate=2), torch.device("cpu"), flags)
     policy = load_lm(folder, Compute("cpu"), trainable=True)
-    batches = parallel.micro_batches([data.Sample([i], [2, 3]) for i in range(4)], 2)
+    batches = rank_batches.micro_batches([data.Sample([i], [2, 3]) for i in range(4)], 2)
     policy(next(batches)).logp.sum().backward()
     assert policy.embed_tokens.weight.grad is None
     with pytest.raises(UsageError, match="step the optimiser after the loop"):
@@ -278,9 +283,9 @@ def step_too_early(folder):
 
     offload_from_the_cpu(None)
     policy = load_lm(folder, Compute("cpu", offload=("parameters",)), trainable=True)
-    batches = parallel.micro_batches([data.Sample([i], [2, 3]) for i in range(4)], 2)
+    batches = rank_batches.micro_batches([data.Sample([i], [2, 3]) for i in range(4)], 2)
     policy(next(batches)).logp.sum().backward()
-    assert shards.whole(policy.embed_tokens.weight.grad).any()  # no sum waits on the device
+    assert dtensors.whole(policy.embed_tokens.weight.grad).any()  # no sum waits on the device
     ranks.leave()
 
 

@@ -6,7 +6,7 @@ import torch
 from jobs import jobs  # noqa: F401
 from scripts import steps
 
-from infra import ranks
+from infra.dist import ranks
 
 GPUS = torch.cuda.device_count()
 DEVICE = "--device cuda" if GPUS else "--device cpu"

@@ -19,12 +19,12 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from infra import decoding
-from infra.decoding import read_text
 from infra.errors import UsageError
-from infra.files import LocalFile
-from infra.limits import MAX_DEPTH, MAX_ROW_SIZE
-from infra.readers import read_rows
+from infra.rows import text_files
+from infra.rows.limits import MAX_DEPTH, MAX_ROW_SIZE
+from infra.rows.readers import read_rows
+from infra.rows.text_files import read_text
+from infra.storage.files import LocalFile
 
 ROOT = Path(__file__).resolve().parent.parent
 KNOWN = {"prompt", "chosen", "rejected", "text", "messages", "question", "answer"}
@@ -319,7 +319,7 @@ def random_value(rng, depth=0):
 @pytest.mark.parametrize("seed", range(20))
 def test_random_rows_survive_every_writer_wherever_the_chunks_end(seed, monkeypatch):
     rng = random.Random(seed)
-    monkeypatch.setattr(decoding, "CHUNK_SIZE", rng.randrange(20, 60))
+    monkeypatch.setattr(text_files, "CHUNK_SIZE", rng.randrange(20, 60))
     encoding = rng.choice(["utf-8", "utf-8-sig", "utf-16", "utf-32"])
     line_end = rng.choice(["\n", "\r\n", "\r"])
 
@@ -384,7 +384,9 @@ def test_compression_bombs_are_refused_under_a_memory_cap():
     code = f"""
 import pathlib, resource, sys
 sys.path.insert(0, {str(ROOT)!r})
-from infra import errors, files, readers
+from infra import errors
+from infra.storage import files
+from infra.rows import readers
 resource.setrlimit(resource.RLIMIT_AS, (300 << 20, 300 << 20))
 for name in {list(bombs)}:
     try:

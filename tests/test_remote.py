@@ -9,8 +9,8 @@ from s3 import s3  # noqa: F401
 
 from bench.kills import outcome
 from infra.errors import UsageError
-from infra.remote import Remote
-from infra.trackers import Trackers
+from infra.record.trackers import Trackers
+from infra.record.uploads import Remote
 
 
 def fetched(url):

@@ -10,7 +10,7 @@ import torch
 from runs import raising, train  # noqa: F401
 from scripts import evaluations, steps, write_lines
 
-from infra import trackers
+from infra.record import trackers
 from infra.stats import Stats, peak_memory
 from tools import plot
 

@@ -19,10 +19,11 @@ from tiny import edit_json
 
 import ppo
 from bench.kills import outcome
-from infra import checkpoint, checkpoint_parts, reference, report
+from infra import reference
 from infra.errors import UsageError
+from infra.record import checkpoint, checkpoint_parts, terminal
+from infra.record.run_folder import RunFolder
 from infra.run import Run
-from infra.run_folder import RunFolder
 from infra.sampler import Sampler
 
 PPO = "--steps 4 --eval-every 2 --schedule cosine --resume"
@@ -194,7 +195,7 @@ def test_a_second_sigterm_does_not_skip_the_save_but_a_second_ctrl_c_does(train,
 @pytest.mark.parametrize("moment", ["rollout", "update, after they moved"])
 def test_ctrl_c_saves_although_it_also_ended_the_reader_of_the_output(train, monkeypatch, moment):
     def ctrl_c():
-        monkeypatch.setattr(report.tqdm, "write", raising(BrokenPipeError()))
+        monkeypatch.setattr(terminal.tqdm, "write", raising(BrokenPipeError()))
         signal.raise_signal(signal.SIGINT)
 
     owner, name, call, step = MOMENTS[moment]
@@ -222,7 +223,7 @@ def test_a_reward_that_fails_for_good_saves_first(train):
 
 def test_evaluations_and_trackers_take_no_random_numbers_from_training(train, monkeypatch):
     plain = outcome(train("ppo", "plain", "--steps 3"))
-    monkeypatch.setattr(report.Report, "line", lambda *args, **kwargs: random.random())
+    monkeypatch.setattr(terminal.Report, "line", lambda *args, **kwargs: random.random())
     busy = outcome(train("ppo", "busy", "--steps 3 --eval-every 1"))
     assert busy["final/model.safetensors"] == plain["final/model.safetensors"]
 

@@ -16,11 +16,11 @@ import torch
 from tiny import IM_END, make_model
 
 from data import Example, Sample
-from infra import reward_client
-from infra.compute import Compute
+from infra.accel.compute import Compute
 from infra.errors import UsageError
-from infra.rewards import RewardArgs, Rewards
-from infra.tokenizer import load_tokenizer
+from infra.scoring import reward_client
+from infra.scoring.rewards import RewardArgs, Rewards
+from infra.text.tokenizer import load_tokenizer
 from tools import reward_server
 from tools.reward_server import Args, make_server
 

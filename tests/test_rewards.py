@@ -11,12 +11,12 @@ from safetensors.torch import load_file, save_file
 from tiny import END_OF_TEXT, IM_END, IM_START, edit_json, make_model
 
 from data import Example, Sample
-from infra import reward_model
-from infra.compute import Compute
+from infra.accel.compute import Compute
 from infra.errors import UsageError
-from infra.reward_model import StepScorer
-from infra.rewards import RewardArgs, Rewards
-from infra.tokenizer import load_tokenizer
+from infra.scoring import reward_model
+from infra.scoring.reward_model import StepScorer
+from infra.scoring.rewards import RewardArgs, Rewards
+from infra.text.tokenizer import load_tokenizer
 
 CPU = Compute(device="cpu")
 CHAT = [{"role": "user", "content": "Hi"}]

@@ -15,8 +15,8 @@ from scripts import evaluations, steps
 import infra.run
 from bench.kills import outcome
 from infra.optim import Optimizer
-from infra.reward_client import RewardClient
-from infra.run_folder import RunFolder
+from infra.record.run_folder import RunFolder
+from infra.scoring.reward_client import RewardClient
 from infra.stats import Stats
 
 

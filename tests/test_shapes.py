@@ -3,7 +3,7 @@ import json
 import pytest
 
 from infra.errors import UsageError
-from infra.shapes import Row, parse, rename, reward_columns, standardise, template_inputs
+from infra.rows.shapes import Row, parse, rename, reward_columns, standardise, template_inputs
 
 
 def turn(role, content):

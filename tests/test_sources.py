@@ -19,8 +19,8 @@ from fsspec.registry import known_implementations
 from s3 import s3  # noqa: F401
 
 from infra.errors import UsageError
-from infra.readers import read_rows
-from infra.sources import resolve
+from infra.rows.readers import read_rows
+from infra.rows.sources import resolve
 
 COMMIT = "a" * 40
 

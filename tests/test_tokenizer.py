@@ -22,7 +22,7 @@ from tokenizer_cases import (
 )
 
 from infra.errors import UsageError
-from infra.tokenizer import load_tokenizer
+from infra.text.tokenizer import load_tokenizer
 
 
 def sentencepiece_folder(folder, **config):

@@ -3,8 +3,9 @@
 import fsspec
 import pytest
 
-from infra import progress, urls, weights
-from infra.sources import resolve
+from infra.hf import weights
+from infra.rows.sources import resolve
+from infra.storage import progress, urls
 
 
 @pytest.mark.parametrize(

@@ -10,10 +10,10 @@ from safetensors.torch import load_file, save_file
 from tiny import IM_END, edit_json, make_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from infra.compute import Compute
+from infra.accel.compute import Compute
 from infra.errors import UsageError
-from infra.hf_config import read_config
-from infra.weights import check_model, fingerprint, has_scalar_head, load_lm, load_scalar
+from infra.hf.model_config import read_config
+from infra.hf.weights import check_model, fingerprint, has_scalar_head, load_lm, load_scalar
 
 CPU, BF16 = Compute(device="cpu"), Compute(device="cpu", dtype="bfloat16")
 EMBEDDING, UP = "model.embed_tokens.weight", "model.layers.1.mlp.up_proj.weight"

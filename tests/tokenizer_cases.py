@@ -9,7 +9,7 @@ from pathlib import Path
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from tokenizers.trainers import BpeTrainer
 
-from infra.tokenizer import load_tokenizer
+from infra.text.tokenizer import load_tokenizer
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MISTRAL = Path(importlib.util.find_spec("mistral_common").origin).parent / "data/tokenizer.model.v1"

@@ -7,7 +7,7 @@ import torch._dynamo
 import torch.distributed.checkpoint  # noqa: F401
 from scripts import flags
 
-import infra.sharding  # noqa: F401
+import infra.dist.fsdp  # noqa: F401
 
 for script in ("ppo", "grpo", "dpo", "sft", "rm"):
     flags(script, "--data rows.jsonl")

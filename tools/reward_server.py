@@ -22,13 +22,13 @@ if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from data import Sample
-from infra import config
-from infra.compute import Compute
+from infra.accel.compute import Compute
 from infra.errors import UsageError, notify
 from infra.flags import Size
-from infra.reward_function import Completion
-from infra.rewards import RewardArgs, Rewards
-from infra.tokenizer import Tokenizer, load_tokenizer
+from infra.record import config
+from infra.scoring.reward_function import Completion
+from infra.scoring.rewards import RewardArgs, Rewards
+from infra.text.tokenizer import Tokenizer, load_tokenizer
 
 
 @dataclass(frozen=True)

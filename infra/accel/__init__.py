@@ -1,0 +1,1 @@
+"""Speed and memory: precision, fast paths, offloading, int8, LoRA and Adam's state."""

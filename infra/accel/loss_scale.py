@@ -1,0 +1,74 @@
+"""Loss scaling for float16, in which small gradients would round to zero.
+
+A script calls plain `backward()`. The gradient is multiplied where it enters a model, at its
+outputs, and divided where it leaves, at each float32 weight. So `.grad` is the true gradient, and
+a term of the loss that does not pass through the model needs no care.
+"""
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from infra.dist import dtensors
+
+_GROW_AFTER = 100  # optimiser steps without an overflow, so probing for a higher scale costs 1%
+_LARGEST = 2.0**20
+
+
+@dataclass
+class LossScale:
+    """Ranks agree on it, since all of them see the same gradient norm."""
+
+    value: float = 2.0**10  # low enough that a short run loses none of its first steps
+    clean_steps: int = 0
+
+    def watch(self, model: nn.Module) -> None:
+        model.register_forward_hook(self._scale_backward)
+
+    def _scale_backward(self, model: nn.Module, args: Any, output: Iterable[Any]) -> None:
+        outputs = [x for x in output if x.grad_fn and "scaled" not in x.grad_fn.metadata]
+        for x in outputs:
+            x.register_hook(functools.partial(_times, self.value))
+        nodes: list[Any] = [x.grad_fn for x in outputs]
+        while nodes:
+            node = nodes.pop()
+            if node is None or "scaled" in node.metadata or not node.next_functions:
+                continue
+            node.metadata["scaled"] = True
+            sources = [source for source, _ in node.next_functions]
+            if any(leaves := [_is_whole_float32_weight(source) for source in sources]):
+                node.register_hook(functools.partial(_unscale, 1 / self.value, leaves))
+            nodes += sources
+
+    def unscale_shards(self, parameters: Iterable[Tensor]) -> None:
+        """Before a step. A sharded weight's gradient is still float16 when it leaves the model."""
+        for p in parameters:
+            if dtensors.is_sharded(p) and p.grad is not None:
+                dtensors.local(p.grad).div_(self.value)
+
+    def update(self, finite: bool) -> bool:
+        """After a step. Returns whether the scale was lowered, which may cure an overflow."""
+        self.clean_steps = self.clean_steps + 1 if finite else 0
+        if self.clean_steps == _GROW_AFTER:
+            self.value, self.clean_steps = min(2 * self.value, _LARGEST), 0
+        lowered = not finite and self.value > 1
+        if lowered:
+            self.value /= 2
+        return lowered
+
+
+def _is_whole_float32_weight(node: Any) -> bool:
+    weight = getattr(node, "variable", None)
+    return weight is not None and weight.dtype == torch.float32 and not dtensors.is_sharded(weight)
+
+
+def _times(factor: float, grad: Tensor | None) -> Tensor | None:
+    return None if grad is None else grad * factor
+
+
+def _unscale(factor: float, leaves: list[bool], grads: Any, _: Any) -> tuple[Tensor | None, ...]:
+    return tuple(_times(factor, g) if leaf else g for g, leaf in zip(grads, leaves, strict=True))

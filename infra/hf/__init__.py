@@ -1,0 +1,1 @@
+"""Hugging Face's formats: configs and weights in, exports out."""

@@ -1,0 +1,244 @@
+"""Write a model in Hugging Face's format, so that transformers 4 and 5 load it as it is."""
+
+import json
+import math
+import os
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from infra.accel.lora import LoraLinear, adapters
+from infra.accel.quantize import Int8Linear
+from infra.dist import ranks
+from infra.dist.dtensors import lending, whole
+from infra.dist.matrices import is_matrix
+from infra.hf.model_config import raw_config, rope_parameters
+from infra.storage.model_files import ModelFiles
+from infra.storage.urls import redact
+from model import Transformer
+
+_SHARD_BYTES = 5 * 10**9
+# An earlier export's single file would hide this one's shards.
+_STALE = (
+    "model*.safetensors*",
+    "pytorch_model*.bin*",
+    "generation_config.json",
+    "adapter/adapter_*",
+)
+# These describe the source's files or code, not ours.
+_SOURCE_ONLY = ("_name_or_path", "auto_map", "transformers_version", "transformers_weights")
+_LABEL_KEYS = ("id2label", "label2id", "num_labels", "problem_type", "step_separator")
+_DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
+
+
+@dataclass(frozen=True)
+class _Pending:
+    """A tensor that is made only when its turn to be written comes."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    make: Callable[[], Tensor]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class _Tokenizer(Protocol):
+    @property
+    def eos_id(self) -> int: ...
+    @property
+    def stop_ids(self) -> Collection[int]: ...
+    def save(self, folder: Path, distinct_pad: bool) -> int | None: ...
+
+
+def export(
+    model: Transformer,
+    source: str,
+    tokenizer: _Tokenizer,
+    folder: Path,
+    notes: dict[str, Any] | None = None,
+    float32: bool = False,
+) -> None:
+    """Write `model`, which was loaded from `source`, into `folder`.
+
+    A model with a language head becomes a causal LM, and loses any value head beside it.
+    One without becomes a sequence classifier with one label. Adapters are merged into the
+    weights, and also written to adapter/ in PEFT's format. `notes` go into config.json.
+    Matrices are rounded as the model's products round them, unless all is to be `float32`.
+    """
+    vocab_size = ranks.first(_describe, model, source, tokenizer, folder, notes or {})
+    tensors = _tensors(model, vocab_size)
+    if float32:
+        tensors = {key: replace(x, dtype=torch.float32) for key, x in tensors.items()}
+    _write_weights(tensors, folder)
+    if adapters(model):  # apart, since transformers would add an adapter to the model beside it
+        ranks.first(_write_adapter, model, source, folder / "adapter")
+
+
+def _describe(
+    model: Transformer, source: str, tokenizer: _Tokenizer, folder: Path, notes: dict[str, Any]
+) -> int:
+    """Write the tokenizer and the configs. Returns the number of tokens that they promise."""
+    is_lm = model.lm_head is not None
+    raw = raw_config(source)
+    generation = ModelFiles(source).read_json("generation_config.json") or {}
+    folder.mkdir(parents=True, exist_ok=True)
+    for pattern in _STALE:
+        for path in folder.glob(pattern):
+            path.unlink()
+
+    # transformers scores the last token that is not the pad, so a pad equal to eos would skip eos.
+    pad_id = tokenizer.save(folder, distinct_pad=not is_lm)
+    vocab_size = max(model.config.vocab_size, (pad_id or 0) + 1)
+    if is_lm and vocab_size > model.config.vocab_size:  # another row would be another logit
+        pad_id, vocab_size = None, model.config.vocab_size
+    stops = list(dict.fromkeys([tokenizer.eos_id, *tokenizer.stop_ids]))
+    ids = {"eos_token_id": stops if len(stops) > 1 else stops[0], "pad_token_id": pad_id}
+
+    config = _config(model, raw) | ids | {"vocab_size": vocab_size}
+    _write_json(folder / "config.json", config | notes)
+    if is_lm:
+        generation = {"bos_token_id": raw.get("bos_token_id")} | generation | ids
+        _write_json(folder / "generation_config.json", generation)
+    return vocab_size
+
+
+def _config(model: Transformer, raw: dict[str, Any]) -> dict[str, Any]:
+    config = {key: value for key, value in raw.items() if key not in _SOURCE_ONLY + _LABEL_KEYS}
+    head = "SequenceClassification" if model.lm_head is None else "CausalLM"
+    config["architectures"] = [f"{raw['model_type'].capitalize()}For{head}"]
+    config["tie_word_embeddings"] = model.config.tied
+    if model.lm_head is None:  # the default is two labels
+        config |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
+
+    # Both versions' forms: each silently falls back on defaults where it misses its own.
+    rope = rope_parameters(raw)
+    scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
+    return config | {
+        "dtype": "float32",
+        "rope_parameters": rope,
+        "torch_dtype": "float32",
+        "rope_theta": rope["rope_theta"],
+        "rope_scaling": None if rope["rope_type"] == "default" else scaling,
+    }
+
+
+def _as_held(tensor: Tensor) -> _Pending:
+    dtype = tensor.dtype if tensor.dtype in _DTYPE_NAMES else torch.float32
+    return _Pending(tuple(tensor.shape), dtype, lambda: whole(tensor))
+
+
+def _from_whole(layer: nn.Module, make: Callable[[], Tensor]) -> Tensor:
+    with lending(layer, layer):
+        return make()
+
+
+def _tensors(model: Transformer, vocab_size: int) -> dict[str, _Pending]:
+    """By Hugging Face's names, with the matrices that the model's products see."""
+    state = {
+        key.replace(".base.", "."): _as_held(tensor)
+        for key, tensor in model.state_dict().items()
+        if ".lora_" not in key and not key.endswith(".scale")
+    }
+    for key in filter(is_matrix, state) if model.compute_dtype != torch.float32 else ():
+        state[key] = replace(state[key], dtype=model.compute_dtype)
+    for name, layer in model.named_modules():
+        if isinstance(layer, LoraLinear):
+            shape = state[f"{name}.weight"].shape
+            state[f"{name}.weight"] = _Pending(
+                shape, torch.float32, partial(_from_whole, layer, layer.merged)
+            )
+        elif isinstance(layer, Int8Linear) and not name.endswith(".base"):
+            shape = state[f"{name}.weight"].shape
+            state[f"{name}.weight"] = _Pending(
+                shape, layer.scale.dtype, partial(_from_whole, layer, layer.expanded)
+            )
+    if new_rows := vocab_size - model.config.vocab_size:
+        old = state["embed_tokens.weight"]
+        state["embed_tokens.weight"] = _Pending(
+            (vocab_size, old.shape[1]),
+            old.dtype,
+            lambda: F.pad(old.make().cpu(), (0, 0, 0, new_rows)),
+        )
+    lm_head, score = state.pop("lm_head.weight", None), state.pop("score.weight", None)
+    tensors = {f"model.{key}": tensor for key, tensor in state.items()}
+    if lm_head is None:
+        assert score is not None
+        tensors["score.weight"] = score
+    elif not model.config.tied:
+        tensors["lm_head.weight"] = lm_head
+    return tensors
+
+
+def _write_adapter(model: Transformer, source: str, folder: Path) -> None:
+    layers, state = adapters(model), model.state_dict()
+    lora, is_lm = next(iter(layers.values())).lora, model.lm_head is not None
+    tensors = {f"model.{key}": x for key, x in state.items() if ".lora_" in key}
+    if not is_lm:
+        tensors["score.weight"] = state["score.weight"]
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM" if is_lm else "SEQ_CLS",
+        "base_model_name_or_path": os.path.abspath(source)
+        if os.path.isdir(source)
+        else redact(source),
+        "r": lora.rank,
+        "lora_alpha": lora.alpha,
+        "target_modules": sorted({name.rpartition(".")[2] for name in layers}),
+        "modules_to_save": None if is_lm else ["score"],
+        "inference_mode": True,
+    }
+    folder.mkdir(exist_ok=True)
+    _write_json(folder / "adapter_config.json", config)
+    named = {f"base_model.model.{key}": _as_held(x) for key, x in tensors.items()}
+    _write_safetensors(folder / "adapter_model.safetensors", named)
+
+
+def _write_weights(tensors: dict[str, _Pending], folder: Path) -> None:
+    sizes = {key: tensor.nbytes for key, tensor in tensors.items()}
+    shards: list[list[str]] = []
+    for key, size in sizes.items():
+        if not shards or sum(sizes[held] for held in shards[-1]) + size > _SHARD_BYTES:
+            shards.append([])
+        shards[-1].append(key)
+
+    weight_map: dict[str, str] = {}
+    for number, keys in enumerate(shards, start=1):
+        part = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
+        path = folder / f"model{part}.safetensors"
+        _write_safetensors(path, {key: tensors[key] for key in keys})
+        weight_map |= dict.fromkeys(keys, path.name)
+    if len(shards) > 1:
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
+        ranks.first(_write_json, folder / "model.safetensors.index.json", index)
+
+
+def _write_safetensors(path: Path, tensors: dict[str, _Pending]) -> None:
+    """One tensor at a time, where the library would need the whole file's in host memory."""
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)  # so all align
+    if ranks.world.rank > 0:  # only sends its parts
+        for _, x in ordered:
+            x.make()
+        return
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for key, x in ordered:
+        offsets = [end, end := end + x.nbytes]
+        header[key] = {"dtype": _DTYPE_NAMES[x.dtype], "shape": x.shape, "data_offsets": offsets}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for _, x in ordered:
+            file.write(x.make().to("cpu", x.dtype).contiguous().view(torch.uint8).numpy().data)
+
+
+def _write_json(path: Path, value: dict[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2, sort_keys=True) + "\n")

@@ -1,0 +1,63 @@
+"""Where released modules and names live now. Programs that use the old ones keep working.
+
+An old module path gives the very same module object, so patching or unpickling by it works too.
+"""
+
+import importlib
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+# By package, the modules that were in infra/ itself: `name`, or `old name:new name`.
+_ROOMS = {
+    "record": """checkpoint checkpoint_parts config early_stopping layout:run_layout profiler
+        program remote:uploads report:terminal run_folder signals trackers""",
+    "scoring": "rewards reward_client reward_function reward_model reward_specs",
+    "hf": "export hf_config:model_config weights",
+    "accel": """adam allocator compiled compute fast_paths flex graph_decode host lora offload
+        quantize recompute""",
+    "dist": """parallel:rank_batches ranks rng sharding:fsdp shards:dtensors tensor_parallel
+        watchdog""",
+    "rows": """dataset decoding:text_files examples hub_data:hub_datasets json_rows limits loader
+        messages readers shapes sources tables tasks token_cache tokenised""",
+    "text": "chat encode tokenizer tokenizer_backends turns",
+    "storage": "atomic files hub:model_files progress urls",
+}
+MODULES = {
+    f"infra.{entry.split(':')[0]}": f"infra.{room}.{entry.split(':')[-1]}"
+    for room, entries in _ROOMS.items()
+    for entry in entries.split()
+} | {"kernels.kv_store": "generate", "kernels.transcript": "generate", "kernels.rope": "model"}
+
+# By the module that they have left: new home -> names.
+NAMES = {
+    "model": {
+        "generate": "KVCache Response Sampling completes generate next_tokens sampling_probs"
+    },
+    "infra.dist.ranks": {"infra.dist.layout": "arrange"},
+}
+
+
+def find_name(module: str, name: str) -> Any:
+    """The `__getattr__` of a module that names have left."""
+    for home, names in NAMES.get(module, {}).items():
+        if name in names.split():
+            return getattr(importlib.import_module(home), name)
+    if f"{module}.{name}" in MODULES:
+        return importlib.import_module(f"{module}.{name}")
+    raise AttributeError(f"module {module!r} has no attribute {name!r}")
+
+
+class OldPaths:
+    """The import system's finder and loader for `MODULES`."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        loader: Any = self
+        return ModuleSpec(name, loader) if name in MODULES else None
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, stand_in: ModuleType) -> None:
+        sys.modules[stand_in.__name__] = importlib.import_module(MODULES[stand_in.__name__])

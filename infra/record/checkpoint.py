@@ -1,0 +1,141 @@
+"""A checkpoint on disk: tensors through torch.distributed.checkpoint, the rest in state.json."""
+
+import errno
+import json
+import pickle
+import shutil
+import warnings
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from torch import Tensor
+
+from infra.dist import ranks
+from infra.errors import UsageError
+
+FORMAT_VERSION = 1
+STATE_FILE = "state.json"
+
+
+class NotWritten(UsageError):
+    """A save has failed. All ranks raise it together."""
+
+    def __init__(self, what: str, disk_is_full: bool = False) -> None:
+        fix = "make room" if disk_is_full else "remove the cause"
+        super().__init__(
+            f"{what}. Earlier checkpoints are whole; {fix}, and run again with --resume"
+        )
+        self.what = what
+
+
+def save(folder: Path, tensors: dict[str, Tensor], state: dict[str, Any]) -> None:
+    import torch.distributed.checkpoint as dcp
+
+    from infra.record.checkpoint_parts import SavePlanner, Writer
+
+    try:
+        with ranks.replacing(folder) as scratch, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is")  # one process is meant
+            group = ranks.world.group  # each rank writes its own parts
+            dcp.save(
+                tensors,
+                storage_writer=Writer(scratch),
+                planner=SavePlanner(),
+                process_group=group,
+                no_dist=group is None,
+            )
+            text = json.dumps({"format_version": FORMAT_VERSION} | state)
+            ranks.first((scratch / STATE_FILE).write_text, text)
+    except (OSError, dcp.CheckpointException, ranks.PeerFailed) as error:
+        cause = _unwrapped(error)
+        if isinstance(cause, KeyboardInterrupt):
+            raise cause from None
+        need = sum(tensor.nbytes for tensor in tensors.values())
+        raise NotWritten(*ranks.first(_why_not_written, folder, cause, need)) from error
+
+
+def _why_not_written(folder: Path, cause: BaseException, need: int) -> tuple[str, bool]:
+    what = f"{folder} could not be written ({_cause(cause)})"
+    if getattr(cause, "errno", None) not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return what, False
+    free = shutil.disk_usage(folder.parent.parent).free / 2**20
+    return f"{what}: it needs {need / 2**20:,.0f} MiB, and the disk has {free:,.0f} MiB free", True
+
+
+def read_state(folder: Path) -> dict[str, Any]:
+    try:
+        state = json.loads((folder / STATE_FILE).read_text())
+        newer = state["format_version"] > FORMAT_VERSION
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise _damaged(folder, error) from error
+    if newer:
+        version = state["format_version"]
+        raise UsageError(f"{folder} has format {version}, from a newer plainrlhf; upgrade")
+    return state
+
+
+def load_into(folder: Path, tensors: dict[str, Tensor]) -> None:
+    """A rank reads its own parts of sharded tensors, however they were cut when written."""
+    import torch.distributed.checkpoint as dcp
+
+    from infra.record.checkpoint_parts import LoadPlanner
+
+    class Reader(dcp.FileSystemReader):
+        def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
+            with (folder / ".metadata").open("rb") as file:
+                return _IndexUnpickler(file).load()
+
+    try:
+        reader = Reader(folder)
+        reader.read_metadata()  # dcp.load would log this failure with a traceback
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is")
+            dcp.load(tensors, storage_reader=reader, planner=LoadPlanner(), no_dist=True)
+    except (Exception, dcp.CheckpointException) as error:  # a broken pickle can raise anything
+        raise _damaged(folder, error) from error
+
+
+class _IndexUnpickler(pickle.Unpickler):
+    """torch keeps a checkpoint's index as a pickle. Allow only what describes plain tensors."""
+
+    _ALLOWED = {
+        "torch": {"Size", "float32", "float64", "bfloat16", "float16", "int64", "uint8"},
+        "torch.serialization": {"_get_layout"},
+        "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+        "torch.distributed.checkpoint.metadata": {
+            "Metadata",
+            "MetadataIndex",
+            "StorageMeta",
+            "TensorStorageMetadata",
+            "TensorProperties",
+            "ChunkStorageMetadata",
+            "_MEM_FORMAT_ENCODING",
+        },
+    }
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module.startswith("pathlib") and name in ("PosixPath", "WindowsPath"):
+            return PurePosixPath  # where it was written; never used
+        if name not in self._ALLOWED.get(module, ()):
+            raise pickle.UnpicklingError(f"its index asks for {module}.{name}, which is not data")
+        return super().find_class(module, name)
+
+
+def _unwrapped(error: BaseException) -> BaseException:
+    failures = getattr(error, "failures", None)  # torch wraps each rank's error with its trace
+    if failures:
+        error = next(iter(failures.values()))[0]
+        error = error.__context__ if isinstance(error.__context__, OSError) else error
+    return error
+
+
+def _cause(error: BaseException) -> str:
+    error = _unwrapped(error)
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def _damaged(folder: Path, error: BaseException) -> UsageError:
+    return UsageError(
+        f"{folder} cannot be loaded ({_cause(error)}); "
+        "move it away to resume from the checkpoint before it"
+    )

@@ -1,0 +1,165 @@
+"""Flags as one flat dict: read from a file or a task, checked, and put back into `Args`."""
+
+import dataclasses
+import difflib
+import json
+import math
+import re
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from types import UnionType
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+
+from annotated_types import Ge, Gt, Le, Lt
+
+from infra.errors import UsageError
+from infra.flags import spell
+from infra.rows.text_files import read_text
+
+_T = TypeVar("_T")
+FORMAT_VERSION = 1
+RECORD_KEYS = ("format_version", "script", "command", "versions", "started")  # beside the flags
+_NAMES = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}
+
+
+def flatten(args: Any) -> dict[str, Any]:
+    """Every flag's value, whichever group it is in."""
+    flags: dict[str, Any] = {}
+    for field in dataclasses.fields(args):
+        value = getattr(args, field.name)
+        flags |= flatten(value) if dataclasses.is_dataclass(value) else {field.name: value}
+    return flags
+
+
+def flag_types(cls: type) -> dict[str, Any]:
+    types: dict[str, Any] = {}
+    for name, hint in get_type_hints(cls, include_extras=True).items():
+        is_group = isinstance(hint, type) and dataclasses.is_dataclass(hint)
+        types |= flag_types(hint) if is_group else {name: hint}
+    return types
+
+
+def with_flags(args: _T, flags: dict[str, Any], check: bool = True) -> _T:
+    """A copy of `args` with these values. Without `check`, no `__post_init__` runs."""
+    values = {}
+    for name, value in vars(args).items():
+        if name in type(args).__dataclass_fields__:  # type: ignore[attr-defined]
+            is_group = dataclasses.is_dataclass(value)
+            values[name] = with_flags(value, flags, check) if is_group else flags.get(name, value)
+    if check:
+        return type(args)(**values)
+    copy = object.__new__(type(args))
+    vars(copy).update(values)
+    return copy
+
+
+def checked(flags: dict[str, Any], types: dict[str, Any], source: str = "") -> dict[str, Any]:
+    """The flags with their proper types. An unknown name or a bad value is refused."""
+    place, result = f"{source}: " if source else "", {}
+    for name, value in flags.items():
+        if name not in types:
+            raise UsageError(f"{place}{name!r} is not a flag; {_suggest(name, types)}")
+        try:
+            result[name] = _convert(value, types[name])
+        except ValueError as error:
+            raise UsageError(f"{place}{spell(name)} is {value!r}, but must be {error}") from None
+    return result
+
+
+def _suggest(name: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name, list(known), n=1)
+    return f"did you mean {close[0]!r}?" if close else "--help lists them"
+
+
+def _convert(value: Any, hint: Any) -> Any:
+    origin, parts = get_origin(hint), get_args(hint)
+    if origin in (Union, UnionType):  # only ever `X | None`
+        return None if value is None else _convert(value, parts[0])
+    if origin is Annotated:
+        value = _convert(value, parts[0])
+        for bound in parts[1:]:
+            _check_bound(value, bound)
+        return value
+    if origin is tuple:
+        items = value if isinstance(value, list | tuple) else [value]
+        hints = [parts[0]] * len(items) if parts[-1] is ... else parts
+        if len(items) != len(hints):
+            raise ValueError(f"{len(hints)} values")
+        return tuple(_convert(item, hint) for item, hint in zip(items, hints, strict=True))
+    if origin is Literal:
+        if value not in parts and isinstance(value, str):
+            value = value.strip().lower()
+        if value not in parts:
+            raise ValueError("one of " + ", ".join(map(str, parts)))
+        return value
+    if hint in (int, float) and type(value) in (int, float, str):
+        try:
+            number = float(value)
+        except (ValueError, OverflowError):
+            number = math.nan
+        if math.isfinite(number) and (hint is float or number % 1 == 0):
+            return value if type(value) is hint else hint(number)
+    elif hint is bool and str(value).lower() in ("true", "false"):
+        return str(value).lower() == "true"
+    elif hint not in _NAMES or type(value) is hint:  # a fork's own types are tyro's business
+        return value
+    raise ValueError(_NAMES[hint])
+
+
+def _check_bound(value: Any, bound: Any) -> None:
+    if isinstance(bound, Ge) and value < bound.ge:
+        raise ValueError(f"at least {bound.ge}")
+    if isinstance(bound, Gt) and value <= bound.gt:
+        raise ValueError(f"above {bound.gt}")
+    if isinstance(bound, Le) and value > bound.le:
+        raise ValueError(f"at most {bound.le}")
+    if isinstance(bound, Lt) and value >= bound.lt:
+        raise ValueError(f"below {bound.lt}")
+
+
+def _tidy(text: str) -> str:
+    """Drop what pasting and editing add outside quotes. Line numbers stay as they are."""
+    quoted = r'"{3}[\s\S]*?"{3}' r"|'{3}[\s\S]*?'{3}" r'|"(?:\\.|[^"\\\n])*"' r"|'[^'\n]*'"
+    noise = r"#.*|^[ \t]*(?://|```).*|,(?=\s*[]}])|\xa0"  # remarks, fences, last commas
+    return re.sub(f"({quoted})|{noise}", lambda match: match[1] or " ", text, flags=re.MULTILINE)
+
+
+def read_config(path: str | Path) -> dict[str, Any]:
+    """A TOML or JSON file, told apart by content, as one flat dict. Tables only group flags."""
+    if not Path(path).is_file():
+        raise UsageError(f"{path}: no such file; --config takes TOML, or a run's config.json")
+    text = _tidy(read_text(path))
+    kind = "JSON" if text.lstrip().startswith("{") else "TOML"
+    flags: dict[str, Any] = {}
+
+    def collect(pairs: Iterable[tuple[str, Any]]) -> None:
+        for key, value in pairs:
+            name = key.strip().lstrip("-").lower().replace("-", "_")
+            if isinstance(value, dict) and name not in RECORD_KEYS:
+                collect(value.items())
+            elif name in flags:
+                raise UsageError(f"{path}: {key!r} is set twice; keep one")
+            else:
+                flags[name] = value
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        keys = [key for key, _ in pairs]
+        for key in keys:
+            if keys.count(key) > 1:
+                raise UsageError(f"{path}: {key!r} is set twice; keep one")
+        return dict(pairs)
+
+    try:
+        is_json = kind == "JSON"
+        content = json.loads(text, object_pairs_hook=unique) if is_json else tomllib.loads(text)
+        collect(content.items())
+    except (ValueError, RecursionError) as error:
+        example = '{"lr": 3e-6}' if kind == "JSON" else "lr = 3e-6"
+        raise UsageError(f"{path} is not valid {kind}: {error}; write it like {example}") from None
+    if not flags:
+        raise UsageError(f"{path} sets no flags; write lines like lr = 3e-6")
+    version = flags.get("format_version", FORMAT_VERSION)
+    if not isinstance(version, int) or version > FORMAT_VERSION:
+        raise UsageError(f"{path} has format {version}, from a newer plainrlhf; upgrade")
+    return flags

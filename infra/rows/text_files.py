@@ -1,0 +1,215 @@
+"""Bytes to text, as people save them: compression, encodings and line ends."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from infra.errors import UsageError, notify
+from infra.rows.limits import MAX_ROW_SIZE, too_large
+
+CHUNK_SIZE = 1 << 16
+
+_MAX_LAYERS = 3  # a browser may gzip a .gz again; more is a loop
+_BZ2 = re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)")  # "BZh" alone could begin a text
+_ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # pzstd starts with a skip frame
+_SPREADSHEET = "is a spreadsheet or Office file; save the sheet as 'CSV UTF-8'"
+
+# UTF-32 first, since its little-endian mark begins with UTF-16's.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+    codecs.BOM_UTF8: "utf-8",
+}
+# Not every valid pair counts: the end of a German quotation, ß“, is one by accident.
+_UTF8 = re.compile(rb"[\xc2-\xc5][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
+# Almost any bytes decode as Windows-1252, so look for what Western text never holds.
+_OTHER_CODE_PAGE = re.compile(
+    rb"[^\x00-\x7f\x85\x91-\x97\xa0\xab\xbb]{4}"  # whole words: Cyrillic, Greek, CJK
+    rb"|(?<!\\)[a-z][\x82\x8a\x8c\x8e\xc0-\xd6\xd8-\xde]"  # "cafŽ", "donÕt": Mac Roman, DOS
+    rb"|[a-z][\x81-\x84\x86-\x89\xb3\xb9\xbf][a-z]"  # "by³o": Central European, DOS
+)
+
+
+def read_text(path: str | Path) -> str:
+    """A small text file in any usual encoding, with "\\n" line ends and no byte-order mark."""
+    try:
+        with Path(path).expanduser().open("rb") as stream:
+            data = stream.read(MAX_ROW_SIZE + 1)
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror}; check the path") from error
+    if len(data) > MAX_ROW_SIZE:
+        raise UsageError(f"{path} is over {MAX_ROW_SIZE >> 20} MiB; is it the right file?")
+    return "".join(decode(str(path), io.BytesIO(data)))
+
+
+@contextmanager
+def unpack(name: str, raw: IO[bytes]) -> Iterator[tuple[io.BufferedReader, str | None]]:
+    """The uncompressed bytes, going by magic numbers, and the file's name inside a zip."""
+    member = None
+    with ExitStack() as stack:
+        stream: Any = raw
+        try:
+            for _ in range(_MAX_LAYERS + 1):
+                stream = stack.enter_context(io.BufferedReader(stream, CHUNK_SIZE))
+                magic = stream.peek(512)
+                if magic.startswith(b"\x1f\x8b"):
+                    stream = gzip.open(stream)  # noqa: SIM115
+                elif _BZ2.match(magic):
+                    stream = bz2.open(stream)  # noqa: SIM115
+                elif magic.startswith(b"\xfd7zXZ\0"):
+                    stream = lzma.open(stream)  # noqa: SIM115
+                elif _ZSTD.match(magic):
+                    stream = import_pyarrow(name, "zstd").CompressedInputStream(stream, "zstd")
+                elif magic.startswith((b"PK\3\4", b"PK\5\6")):
+                    stream, member = _only_member(name, zipfile.ZipFile(stream))
+                else:
+                    _refuse_known_binaries(name, magic)
+                    yield stream, member
+                    return
+        except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+            raise UsageError(
+                f"{name} is cut short or damaged ({error}); download or write it again"
+            ) from error
+    raise UsageError(f"{name} is compressed more than {_MAX_LAYERS} times; unpack it first")
+
+
+def import_pyarrow(name: str, needed_for: str) -> Any:
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ImportError as error:
+        raise UsageError(
+            f"{name}: reading {needed_for} needs pyarrow; run pip install pyarrow"
+        ) from error
+    return pyarrow
+
+
+def decode(name: str, stream: IO[bytes]) -> Iterator[str]:
+    """The text in chunks, with "\\n" line ends and no byte-order mark."""
+    data = stream.read(CHUNK_SIZE)
+    mark = next((mark for mark in _MARKS if data.startswith(mark)), b"")
+    encoding = _MARKS.get(mark) or _wide_encoding(data)
+    # With no mark, the first bytes outside ASCII decide between UTF-8 and Windows-1252.
+    undecided = encoding is None
+    encoding = encoding or "utf-8"
+    decoder = codecs.getincrementaldecoder(encoding)()
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    data, overlap, line = data[len(mark) :], b"", 1
+    blank = 0
+    while True:
+        try:
+            text = decoder.decode(data, final=not data)
+        except UnicodeDecodeError as error:
+            before = error.object[: error.start].decode(encoding)
+            place = f"{name}, line {line + _count_line_ends(before)}"
+            if not undecided or (not data and len(error.object) > 1):
+                raise UsageError(
+                    f"{place}: bytes that are not {encoding.upper()}; the file mixes encodings "
+                    "or is cut short. Save it again as UTF-8"
+                ) from error
+            encoding, undecided, data = "windows-1252", False, error.object
+            decoder = codecs.getincrementaldecoder(encoding)()
+            _check_windows_1252(name, line, data)
+            notify(f"{place}: not UTF-8, so the file is read as Windows-1252")
+            continue
+        if encoding == "windows-1252":
+            _check_windows_1252(name, line - overlap.count(b"\n"), overlap + data)
+            overlap = b" " + data[-8:].lstrip(b"abcdefghijklmnopqrstuvwxyz")
+        undecided = undecided and text.isascii()
+        text = newlines.decode(text, final=not data)
+        if "\0" in text:
+            line += text.count("\n", 0, text.index("\0"))
+            raise UsageError(
+                f"{name}, line {line}: a zero byte, so the file is binary or damaged; "
+                "save it again as UTF-8 text"
+            )
+        blank = blank + len(text) if text.isspace() else 0
+        if blank > MAX_ROW_SIZE:  # belongs to no row, so nothing else would stop it
+            raise too_large(f"{name}, line {line}")
+        line += text.count("\n")
+        if text:
+            yield text
+        if not data:
+            return
+        data = stream.read(CHUNK_SIZE)
+
+
+def split_lines(name: str, chunks: Iterator[str]) -> Iterator[str]:
+    """Lines without their ends. Unlike `str.splitlines`, U+2028 and form feeds end no line."""
+    pending: list[str] = []
+    size, number = 0, 1
+    for chunk in chunks:
+        first, *rest = chunk.split("\n")
+        pending.append(first)
+        size += len(first)
+        if size > MAX_ROW_SIZE:
+            raise too_large(f"{name}, line {number}")
+        if rest:
+            for line in ("".join(pending), *rest[:-1]):
+                yield line.removeprefix("\ufeff")  # `cat` leaves each file's mark behind
+            pending, size, number = [rest[-1]], len(rest[-1]), number + len(rest)
+    if size:
+        yield "".join(pending).removeprefix("\ufeff")
+
+
+def _only_member(name: str, archive: zipfile.ZipFile) -> tuple[IO[bytes], str]:
+    members = [
+        member
+        for member in archive.namelist()
+        if not member.endswith("/") and not Path(member).name.startswith(".")  # macOS adds ._*
+    ]
+    if {"[Content_Types].xml", "mimetype"} & set(members):
+        raise UsageError(f"{name} {_SPREADSHEET}")
+    if len(members) != 1:
+        raise UsageError(f"{name} holds {len(members)} files, not one; unzip it into a folder")
+    try:
+        return archive.open(members[0]), members[0]
+    except RuntimeError as error:  # a password, or a method that Python lacks
+        raise UsageError(f"{name} cannot be opened ({error}); unzip it first") from error
+
+
+def _refuse_known_binaries(name: str, magic: bytes) -> None:
+    if magic.startswith(b"\xd0\xcf\x11\xe0"):
+        raise UsageError(f"{name} {_SPREADSHEET}")
+    if magic[257:263] in (b"ustar\0", b"ustar ") and b"\0" in magic[:257]:
+        raise UsageError(f"{name} is a tar archive; extract it into a folder")
+    if magic.startswith((b"ARROW1\0", b"\xff\xff\xff\xff")):
+        raise UsageError(f"{name} is an Arrow file; export it with to_parquet() or to_json()")
+
+
+def _wide_encoding(head: bytes) -> str | None:
+    """UTF-16 or UTF-32 with no mark, told by where ASCII characters leave their zero bytes."""
+    for encoding, first_two in {
+        "utf-32-le": rb"([^\0]\0\0\0){2}",
+        "utf-32-be": rb"(\0\0\0[^\0]){2}",
+        "utf-16-le": rb"([^\0]\0){2}",
+        "utf-16-be": rb"(\0[^\0]){2}",
+    }.items():
+        if re.match(first_two, head):
+            return encoding
+    return None
+
+
+def _check_windows_1252(name: str, line: int, data: bytes) -> None:
+    for pattern, cause in (
+        (_UTF8, "the file mixes UTF-8 with another encoding"),
+        (_OTHER_CODE_PAGE, "the file is not UTF-8, and its encoding cannot be told"),
+    ):
+        if found := pattern.search(data):
+            line += _count_line_ends(data[: found.start()].decode("latin-1"))
+            raise UsageError(f"{name}, line {line}: {cause}; save it again as UTF-8")
+
+
+def _count_line_ends(text: str) -> int:
+    return text.count("\n") + text.count("\r") - text.count("\r\n")

@@ -1,0 +1,233 @@
+"""One --data source -> its `Example`s, tokenised on first use and then read from the cache."""
+
+import hashlib
+import itertools
+import json
+import random
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from data import Example, Sample
+from infra.errors import UsageError, notify
+from infra.rows import shapes
+from infra.rows.examples import Recipe, make_example
+from infra.rows.readers import read_rows
+from infra.rows.sources import DataFile
+from infra.rows.tasks import describe
+from infra.rows.token_cache import Summary, cached, to_json, to_record
+from infra.storage.files import LocalFile
+from infra.storage.progress import progress
+from infra.storage.urls import redact
+from infra.text.tokenizer import Tokenizer
+
+# Forks edit these, and must not be served the tokens of the code before the edit.
+_CODE = sorted(
+    p for room in ("rows", "text") for p in Path(__file__).parents[1].glob(f"{room}/*.py")
+)
+
+_LONG_JOB = 5000  # rows; from here on, counting the rest for a time estimate pays
+
+MIXED = "preference pairs and rows with labels of their own cannot be mixed; train on one kind"
+
+Rows = Iterable[tuple[str, Mapping[str, Any]]]  # each with its place
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where rows come from: files, or else the `rows(split)` of the task."""
+
+    name: str
+    task: ModuleType | None
+    files: list[DataFile] = field(default_factory=list)
+    split: str = "train"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", redact(self.name))  # it goes into messages
+
+
+class Tokenised:
+    """The usable rows of a source, at most `limit` of them."""
+
+    def __init__(
+        self,
+        source: Source,
+        tokenizer: Tokenizer,
+        recipe: Recipe,
+        names: dict[str, str],
+        limit: int | None,
+        cache_dir: str | None,
+    ) -> None:
+        self.name, self._task = source.name, source.task
+        self._tokenizer, self._recipe, self._names, self._limit = tokenizer, recipe, names, limit
+        self.augments = hasattr(source.task, "augment")
+        self._misfit_reported = False
+
+        content, rows = _open(source, names, limit)
+        code = list(map(_hash_file, _CODE))
+        hooks = self.augments or hasattr(source.task, "prepare")
+        task = _hash_file(_task_file(source.task)) if hooks else None
+        key = [content, tokenizer.fingerprint, asdict(recipe), names, limit, task, code]
+        self._table = cached(
+            cache_dir, key, lambda summary: self._build(_progress(source, rows, limit), summary)
+        )
+
+        self.fingerprint = [self._table.digest, task if self.augments else None]
+        self.groups = self._table.groups  # rows with equal prompts have equal groups
+        self.rows_read: int = self._table.summary["read"]
+        self.columns: list[str] = self._table.summary["columns"]
+        self.unseen: list[str] = self._table.summary["unseen"]  # named by --columns, in no row
+        self.pairs: bool | None = self._table.summary["pairs"]  # None without rows
+        for note, count in self._table.summary["notes"].items():
+            notify(f"{self.name}: {count:,} of {self.rows_read:,} rows {note}")
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def get(self, index: int) -> Example:
+        (row, labels, step_ends, _), (prompt, *lists) = self._table[index]
+        samples = [
+            Sample(prompt, response, [bool(on) for on in trained] or None)
+            for response, trained in zip(lists[::2], lists[1::2], strict=True)
+        ]
+        return Example(index, row, prompt, samples, labels, step_ends)
+
+    def read(self, index: int, rng: random.Random) -> Example:
+        """The row after the task's `augment`; as it was, if that makes it unusable."""
+        if not self.augments:
+            return self.get(index)
+        (*_, prepared), _ = self._table[index]
+        notes: Counter[str] = Counter()
+        try:
+            columns = self._hook("augment", prepared, rng)
+            example = make_example(columns, self._tokenizer, self._recipe, notes)
+        except UsageError as error:
+            raise UsageError(f"{self.name}, an augmented row: {error}") from error
+        if example is None and not self._misfit_reported:
+            self._misfit_reported = True
+            notify(f"{self.name}: rows that augment() would get {min(notes)} are used unchanged")
+        return example or self.get(index)
+
+    def _build(self, rows: Rows, summary: Summary) -> Iterator[tuple[bytes, int]]:
+        notes: Counter[str] = Counter()
+        names: dict[str, None] = {}
+        unseen = {theirs.lower() for theirs in self._names.values() if theirs}
+        read, kept, pairs = 0, 0, None
+        for place, raw in rows:
+            read += 1
+            if unseen:
+                unseen -= {str(name).strip().lower() for name in raw}
+            try:
+                columns = self._prepare(raw)
+                example = make_example(columns, self._tokenizer, self._recipe, notes)
+                if example is None:
+                    continue
+                if pairs not in (None, len(example.samples) == 2):
+                    raise UsageError(MIXED)
+                record = _record(example, columns if self.augments else None)
+            except UsageError as error:
+                raise UsageError(f"{place}: {error}") from error
+            names |= dict.fromkeys(example.row)
+            kept, pairs = kept + 1, len(example.samples) == 2
+            yield record, _group(example)
+            if kept == self._limit:
+                break
+        summary.update(read=read, notes=notes, columns=list(names), pairs=pairs)
+        summary.update(unseen=sorted(unseen))
+
+    def _prepare(self, raw: Mapping[str, Any]) -> shapes.Columns:
+        columns = shapes.standardise(shapes.rename(raw, self._names))
+        if hasattr(self._task, "prepare"):
+            return self._hook("prepare", _EitherSpelling(columns, raw))
+        return columns
+
+    def _hook(self, name: str, *arguments: Any) -> shapes.Columns:
+        try:
+            row = getattr(self._task, name)(*arguments)
+        except Exception as error:
+            raise _failure(self._task, name, error) from error
+        if not isinstance(row, Mapping):
+            raise UsageError(f"the task's {name}() returned {type(row).__name__}; return the row")
+        return shapes.standardise(row)
+
+
+class _EitherSpelling(dict[str, Any]):
+    """A standardised row in which a task can also look up cells as the file names them."""
+
+    def __init__(self, columns: shapes.Columns, raw: Mapping[str, Any]) -> None:
+        super().__init__(columns)
+        self._raw = raw
+
+    def __missing__(self, key: str) -> Any:
+        return self._raw[key]
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self or self._raw.get(key) is not None else default
+
+
+def _open(
+    source: Source, names: dict[str, str], limit: int | None
+) -> tuple[list[Any], Callable[[], Rows]]:
+    """What identifies the source's content, and a way to read it."""
+    if source.files:
+        known = (*shapes.COLUMNS, *(name.lower() for name in names.values() if name))
+        # The same bytes are other rows as .txt than as .csv.
+        content = [[file.digest(), Path(file.name).suffixes] for file in source.files]
+        return content, lambda: (row for file in source.files for row in read_rows(file, known))
+
+    # rows() may read anything, so only its result says whether the cache is still right.
+    assert source.task is not None
+    try:
+        made = list(itertools.islice(source.task.rows(source.split) or (), limit))
+    except Exception as error:
+        raise _failure(source.task, "rows", error) from error
+    rows = [(f"{source.name}, {source.split} row {n}", row) for n, row in enumerate(made, 1)]
+    checksum = hashlib.sha256()
+    for place, row in rows:
+        try:
+            if not isinstance(row, Mapping):
+                raise UsageError(f"the task's rows() gave {type(row).__name__}; give dicts")
+            checksum.update(to_json(dict(row)))
+        except UsageError as error:
+            raise UsageError(f"{place}: {error}") from error
+    return [checksum.hexdigest()], lambda: rows
+
+
+def _progress(source: Source, rows: Callable[[], Rows], limit: int | None) -> Rows:
+    countable = limit is None and all(isinstance(file, LocalFile) for file in source.files)
+    with progress(f"Tokenising {source.name}", total=limit, unit=" rows") as bar:
+        for done, row in enumerate(rows()):
+            if done == _LONG_JOB and countable:
+                bar.total = sum(1 for _ in rows())
+            yield row
+            bar.update()
+
+
+def _record(example: Example, prepared: shapes.Columns | None) -> bytes:
+    lists = [example.prompt]
+    for sample in example.samples:
+        lists += [sample.response, [int(on) for on in sample.trained or ()]]
+    return to_record([example.row, example.labels, example.step_ends, prepared], lists)
+
+
+def _group(example: Example) -> int:
+    """A hash of the prompt; of the whole text, where the row has no prompt of its own."""
+    prompt = example.row["prompt"] or [example.prompt, *(s.response for s in example.samples)]
+    text = json.dumps(prompt, sort_keys=True, default=str)
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little")
+
+
+def _failure(task: ModuleType | None, function: str, error: Exception) -> UsageError:
+    return UsageError(f"the task's {function}() failed: {describe(error, _task_file(task))}")
+
+
+def _task_file(task: ModuleType | None) -> Path:
+    assert task is not None and task.__file__ is not None
+    return Path(task.__file__)
+
+
+def _hash_file(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()

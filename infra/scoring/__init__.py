@@ -1,0 +1,1 @@
+"""What scores a response: functions, reward models and servers."""

@@ -1,0 +1,142 @@
+"""Score responses, or each of their steps, with a reward model."""
+
+import functools
+from collections.abc import Sequence
+from os.path import commonprefix
+
+import torch
+from torch import Tensor
+
+from data import Sample
+from infra.accel.compute import Compute
+from infra.dist.rank_batches import infer
+from infra.errors import UsageError, notify
+from infra.hf.model_config import raw_config
+from infra.hf.weights import check_model, load_scalar
+from infra.rows.shapes import template_inputs
+from infra.scoring.reward_function import Completion, checked
+from infra.storage.urls import redact
+from infra.text.encode import encode_responses, step_ends
+from infra.text.tokenizer import Tokenizer, load_tokenizer
+from model import Transformer
+
+
+class _ScalarModel:
+    """A frozen model with a scalar head: checked now, loaded on first use."""
+
+    def __init__(self, name: str, policy_tokenizer: Tokenizer | None, compute: Compute) -> None:
+        self.name, self._compute = name, compute
+        self._config = check_model(name, head="scalar")
+        self.tokenizer = load_tokenizer(name)
+        self.reads_policy_ids = bool(
+            policy_tokenizer and policy_tokenizer.same_vocabulary(self.tokenizer)
+        )
+        self._warned = False
+
+    @functools.cached_property
+    def network(self) -> Transformer:
+        int8 = "reward" in self._compute.quantize
+        return load_scalar(self.name, self._compute, trainable=False, int8=int8)
+
+    def logits(self, samples: Sequence[Sample], ends: Sequence[list[int]]) -> list[Tensor]:
+        """Per sample, the logit once the model has read `end` response tokens, for each end."""
+        fed, reads = [], []
+        for sample, own_ends in zip(samples, ends, strict=True):
+            # With a placeholder target at the end, value t is that after t response tokens: the
+            # same as an unshifted pass, and defined for an empty response too.
+            fed.append(Sample(self._known(sample.prompt), [*self._known(sample.response), 0]))
+            reads.append([len(self._known(sample.response[:end])) for end in own_ends])
+        longest = max(len(sample.prompt) + len(sample.response) - 1 for sample in fed)
+        if longest > self._config.max_positions and not self._warned:
+            self._warned = True
+            notify(
+                f"reward model {self.name} reads {longest} tokens, but was built for "
+                f"{self._config.max_positions}; its scores of long samples may mean little"
+            )
+        values = infer(self.network, fed, self._compute.micro_batch_tokens).value.cpu()
+        parts = values.split([sample.length for sample in fed])
+        return [part[read] for part, read in zip(parts, reads, strict=True)]
+
+    def _known(self, ids: list[int]) -> list[int]:
+        """A policy with a padded embedding can sample ids that stand for no text."""
+        return [token for token in ids if token < self._config.vocab_size]
+
+
+class RewardModel:
+    """The logit at a response's last token. Without the policy's tokenizer, it reads text."""
+
+    def __init__(self, name: str, tokenizer: Tokenizer | None, compute: Compute) -> None:
+        self.name, self._policy_tokenizer = name, tokenizer
+        self._model = _ScalarModel(name, tokenizer, compute)
+
+    def load(self) -> Transformer:
+        return self._model.network
+
+    def check(self, completion: Completion) -> None:
+        """Refuse a prompt that this model's template cannot render."""
+        self._sample(completion)
+
+    def __call__(self, completions: Sequence[Completion]) -> list[float | None]:
+        samples = [self._sample(completion) for completion in completions]
+        logits = self._model.logits(samples, [[len(sample.response)] for sample in samples])
+        try:
+            return checked(torch.cat(logits).tolist(), completions)
+        except ValueError as error:
+            raise UsageError(
+                f"reward model {self.name} returned {error}; check its weights"
+            ) from None
+
+    def _sample(self, completion: Completion) -> Sample:
+        policy, row, sample = self._policy_tokenizer, completion.row, completion.sample
+        prompt, text, finished = row["prompt"], completion.text, True
+        if policy and sample:
+            if self._model.reads_policy_ids:
+                return sample
+            finished = bool(sample.response) and sample.response[-1] in policy.stop_ids
+            if isinstance(prompt, str) and policy.chat_mode == "always":
+                prompt = [{"role": "user", "content": prompt}]  # as the policy saw it
+            elif isinstance(prompt, str):  # decoded alone, sentencepiece drops its leading space
+                before = policy.decode(sample.prompt, skip_special=True)
+                whole = policy.decode(sample.prompt + sample.response, skip_special=True)
+                text = whole[len(commonprefix([before, whole])) :]
+        own = self._model.tokenizer
+        add_eos = finished or not text.strip()  # blank text may have no token to be read at
+        try:
+            if not isinstance(prompt, str) and not own.has_template:
+                raise UsageError("it has no chat template; put a chat_template.jinja in its folder")
+            return encode_responses(own, prompt, [text], add_eos, *template_inputs(row))[0]
+        except UsageError as error:
+            raise UsageError(
+                f"reward model {self.name} cannot read row {completion.index + 1}: {error}"
+            ) from error
+
+
+class StepScorer:
+    """A process reward model: one logit for each step of a response."""
+
+    def __init__(self, name: str, tokenizer: Tokenizer, compute: Compute, separator: str) -> None:
+        self._tokenizer, self._separator = tokenizer, separator
+        self._model = _ScalarModel(name, tokenizer, compute)
+        if not self._model.reads_policy_ids:
+            raise UsageError(
+                f"process reward model {name} has another vocabulary than the policy, so its "
+                "steps cannot be matched with the sampled tokens; train one from the policy's base"
+            )
+        if (trained := raw_config(name).get("step_separator", separator)) != separator:
+            notify(
+                f"Warning: process reward model {redact(name)} was trained with --step-separator "
+                f"{trained!r}, but this run has {separator!r}, so it will be read at other tokens."
+            )
+
+    def __call__(self, samples: Sequence[Sample]) -> list[tuple[list[int], Tensor]]:
+        """Per response: the tokens up to each step's end, and the logits [steps] there."""
+        if not samples:
+            return []
+        ends = [step_ends(self._tokenizer, s.response, self._separator) for s in samples]
+        logits = self._model.logits(samples, ends)
+        if not torch.cat(logits).isfinite().all():
+            raise UsageError(
+                f"process reward model {self._model.name} returned NaN or infinity; "
+                "check its weights"
+            )
+        return list(zip(ends, logits, strict=True))

@@ -1,0 +1,88 @@
+"""What all users of URLs share: hiding secrets, explaining failures, and copying files."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from fsspec import AbstractFileSystem
+from fsspec.callbacks import Callback
+from fsspec.implementations.local import LocalFileSystem
+
+from infra.errors import UsageError
+from infra.storage.progress import blocks, progress
+
+HIDDEN = "***"
+_URL = re.compile(r"((?:--[\w-]+=)?[\w+:]+://)(?:([^/?]*)@)?(.*)", re.DOTALL)
+
+
+def redact(value: Any, mark: str = "") -> Any:
+    """A URL, `--flag=URL` or a list of them, with `mark` for the login and the query."""
+    if isinstance(value, list | tuple):
+        return [redact(item, mark) for item in value]
+    found = _URL.fullmatch(value) if isinstance(value, str) else None
+    if found is None:
+        return value
+    start, login, rest = found.groups()
+    # Beyond the web, "?" is a wildcard, and "name@" a container or a user with no password.
+    web = start.lower().endswith(("http://", "https://"))
+    if login is not None:
+        secret = web or ":" in login or login == HIDDEN
+        start += (mark and f"{mark}@") if secret else f"{login}@"
+    if web and "?" in rest:
+        rest = rest.partition("?")[0] + (mark and f"?{mark}")
+    return start + rest
+
+
+def is_redacted(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(is_redacted, value))
+    return redact(value, HIDDEN) == value != redact(value)
+
+
+@contextmanager
+def remote_errors(name: str, verb: str = "read") -> Iterator[None]:
+    """Every driver has exceptions of its own, with no common base."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except ImportError as error:
+        raise UsageError(
+            f"{redact(name)} needs a driver ({error}); run pip install s3fs gcsfs aiohttp"
+        ) from error
+    except Exception as error:
+        cause = error.__cause__ or error
+        detail = str(getattr(cause, "message", None) or cause).partition("\n")[0]
+        detail = re.sub(r"\w+://\S+", lambda url: redact(url[0]), detail)
+        raise UsageError(
+            f"{redact(name)} cannot be {verb} ({type(cause).__name__}: {detail}); "
+            "check the URL, your credentials and the network"
+        ) from error
+
+
+def download(store: AbstractFileSystem, remote: str, file: Path) -> None:
+    _copy(store, store.get_file, remote, str(file), "Downloading")
+
+
+def upload(store: AbstractFileSystem, file: Path, remote: str) -> None:
+    _copy(store, store.put_file, str(file), remote, "Uploading")
+
+
+def _copy(
+    store: AbstractFileSystem, move: Callable[..., None], source: str, target: str, verb: str
+) -> None:
+    label = f"{verb} {'/'.join(Path(redact(source)).parts[-2:])}"
+    if isinstance(store, LocalFileSystem):  # this driver reports no progress
+        with open(source, "rb") as old, open(target, "wb") as new:
+            new.writelines(blocks(old, label, os.path.getsize(source)))
+        return
+    with progress(label, unit="B") as bar:
+
+        def show(size: int | None, done: int) -> None:
+            bar.total = size
+            bar.update(done - bar.n)
+
+        move(source, target, callback=Callback(hooks={"bar": show}))

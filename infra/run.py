@@ -177,46 +177,90 @@ class Run:
                 raise
             self._finish()
 
+    def steps(self) -> Iterator[int]:
+        """1, 2, ... or on from the checkpoint. `log` ends each, so call it after all learning."""
+        while self._begin_step():
+            step = self.step + 1
+            yield step
+            if self.step < step:
+                notify(f"Step {step} ended without run.log(stats), so it has no metrics.")
+                self.log(Stats())
+
+    def evaluation_due(self) -> bool:
+        """Before the first step, after the last and every --eval-every; once each."""
+        p = self._progress
+        due = p.step in (0, self._inputs.steps) or _every(self.args.eval_every, p.step)
+        possible = len(self._inputs.held_out) > 0 and not self._stopping.out_of_patience
+        return due and possible and p.evaluated < p.step
+
+    @contextmanager
+    def evaluation(self, seed: int | None = None) -> Iterator[Stats]:
+        """Log the Stats that are filled inside. What is drawn there does not affect training."""
+        in_step, generators, stats = self._in_turn, rng.get_state(), Stats()
+        if not in_step:
+            self._begin_turn()
+        if seed is not None:
+            rng.seed_everything(seed % 2**32)
+        self.evaluating, began = True, time.perf_counter()
+        try:
+            yield stats
+            self._in_turn = False
+            self._log_evaluation(stats, time.perf_counter() - began)
+            self._in_turn = in_step
+        finally:
+            self.evaluating = False
+            rng.set_state(generators)
+
     def unfinished(self) -> bool:
-        """Begin the next turn, if one is left; `evaluating` says of which kind it is."""
-        args, p, total = self.args, self._progress, self._inputs.steps
+        """The loop of released scripts: begin a step or, if `evaluating`, an evaluation."""
+        self.evaluating = self.evaluation_due()
+        if not self.evaluating:
+            return self._begin_step()
+        self._begin_turn()
+        rng.seed_everything((self.args.seed + 1) % 2**32)
+        return True
+
+    def _begin_turn(self) -> None:
         self._between_turns = self._snapshot()
         self._in_turn = True
         self.check_signals()
         if self._alone and self._signal is not None:
             raise Interrupted(self._signal)
-        due = p.step in (0, total) or _every(args.eval_every, p.step)
-        self.evaluating = due and p.evaluated < p.step and len(self._inputs.held_out) > 0
-        if self._stopping.out_of_patience or (p.step >= total and not self.evaluating):
+        rng.set_state(self._rng)  # as the last step left them: trackers and uploads draw too
+        self._began = time.perf_counter()
+
+    def _begin_step(self) -> bool:
+        """Whether one is left."""
+        self._begin_turn()
+        if self._stopping.out_of_patience or self.step >= self._inputs.steps:
             self._in_turn = False
             return False
-        if p.step == self._first_step and not self.evaluating:
+        if self.step == self._first_step:
             ranks.first(self.folder.retire_final)
-        warm = p.step == min(self._first_step + 1, total - 1)
-        if args.profile and warm and self._leads and not self.evaluating:
+        warm = self.step == min(self._first_step + 1, self._inputs.steps - 1)
+        if self.args.profile and warm and self._leads:
             self._profiler.start()
-        if self.evaluating:  # the same draws each time
-            rng.seed_everything((args.seed + 1) % 2**32)
-        else:  # as the last step left them: evaluations, trackers and uploads draw numbers too
-            rng.set_state(self._rng)
         take_phases()
         self._began = time.perf_counter()
         return True
 
     def log(self, stats: Stats) -> None:
-        """End the turn: record it, and save what is due."""
+        """End the step: record it, and save what is due."""
         self._in_turn = False
-        args, p, seconds = self.args, self._progress, time.perf_counter() - self._began
-        stats.merge_ranks()
-        if self.evaluating:
-            p.evaluated = p.step
-            numbers = {"rows": len(self._inputs.held_out), **stats.means(), "seconds": seconds}
-            self._write(
-                {"step": p.step} | {f"eval/{k}": v for k, v in numbers.items()}, stats.samples
-            )
-            self._stopping.judge(p.step, numbers, self._export)
-            return
+        record = self._log_evaluation if self.evaluating else self._log_step
+        record(stats, time.perf_counter() - self._began)
 
+    def _log_evaluation(self, stats: Stats, seconds: float) -> None:
+        stats.merge_ranks()
+        self._progress.evaluated = self.step
+        numbers = {"rows": len(self._inputs.held_out), **stats.means(), "seconds": seconds}
+        line = {"step": self.step} | {f"eval/{k}": v for k, v in numbers.items()}
+        self._write(line, stats.samples)
+        self._stopping.judge(self.step, numbers, self._export)
+
+    def _log_step(self, stats: Stats, seconds: float) -> None:
+        args, p = self.args, self._progress
+        stats.merge_ranks()
         p.step += 1
         self._rng = rng.get_state()
         speed = {"tokens_per_second": round(stats.tokens / seconds, 1)} | peak_memory()

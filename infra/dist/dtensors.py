@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from infra.errors import require
 from infra.dist.ranks import world
+from infra.errors import require
 
 
 def is_sharded(x: Tensor) -> bool:

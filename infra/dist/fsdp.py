@@ -21,10 +21,10 @@ from torch.distributed.fsdp import (
 
 from data import Batch
 from infra.dist import tensor_parallel
-from infra.errors import UsageError, notify, require
 from infra.dist.matrices import is_matrix
 from infra.dist.rank_batches import RankBatch, padded
 from infra.dist.ranks import world
+from infra.errors import UsageError, notify, require
 from kernels.logprobs import FusedLogprobs
 from model import Output, Transformer
 
@@ -37,16 +37,16 @@ def check_flags(flags: dict[str, Any]) -> None:
         "it out under torchrun, where each rank holds only its part of them anyway",
     )
     require(
-        not flags.get("compile") or flags["tp"] == 1,
+        not flags.get("compile") or flags.get("tp", 1) == 1,
         "--compile cannot trace the exchanges that --tp puts inside each block; leave one out",
     )
     require(
-        "idle" not in flags["offload"],
+        "idle" not in flags.get("offload", ()),
         "--offload idle moves whole models, and under torchrun a rank holds only its part of "
         "each; leave it out, or use --offload parameters",
     )
     require(
-        not set(flags["quantize"]) - {"rollout"} or torch.__version__ >= "2.13",
+        not set(flags.get("quantize", ())) - {"rollout"} or torch.__version__ >= "2.13",
         f"torch {torch.__version__} cannot shard int8 weights; upgrade to 2.13, or leave out "
         "--quantize base, reference and reward under torchrun",
     )
@@ -153,8 +153,8 @@ class _Gradients:
 def _note_repeated_work() -> None:
     notify(
         "Every rank runs every row of this script's batches: right, but no faster than one rank. "
-        "To share them, import micro_batches and infer from infra.dist.rank_batches, and put any sum that "
-        "the script keeps over micro-batches through its sum_over_ranks."
+        "To share them, import micro_batches and infer from infra.dist.rank_batches, and put any "
+        "sum that the script keeps over micro-batches through its sum_over_ranks."
     )
 
 

@@ -18,8 +18,8 @@ from torch import Tensor
 import data
 import model as plain
 from data import Batch, Sample, pack
-from infra.dist.ranks import gather, world
 from infra.dist.dtensors import lending
+from infra.dist.ranks import gather, world
 from model import Output, Transformer
 
 

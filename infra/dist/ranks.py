@@ -22,12 +22,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from infra.storage import atomic
 from infra import errors
+from infra.dist.watchdog import Watchdog
 from infra.errors import UsageError, require
 from infra.flags import Size
 from infra.moved import find_name
-from infra.dist.watchdog import Watchdog
+from infra.storage import atomic
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup, Store

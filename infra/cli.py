@@ -8,7 +8,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_type_hints
 
 import torch
 import tyro
@@ -25,7 +25,6 @@ from infra.rows.tasks import builtin_tasks, find_task
 from infra.storage.urls import is_redacted
 
 _T = TypeVar("_T")
-_SCRIPTS = ("ppo", "grpo", "dpo", "sft", "rm")
 
 
 def launch(
@@ -108,10 +107,9 @@ def parse(
     description: str | None = None,
 ) -> _T:
     """Each layer wins over the one before: defaults, the task's settings, --config, flags."""
-    types, given = config.flag_types(cls), _peek(argv)
-    saved = _saved_flags(given["config"], types, "resume" in given) if "config" in given else {}
-    typed = {word.partition("=")[0].replace("_", "-") for word in argv}
-    if hidden := [spell(k) for k, v in saved.items() if is_redacted(v) and spell(k) not in typed]:
+    types, given, typed = config.flag_types(cls), _peek(argv), _typed(argv)
+    saved = _saved_flags(given["config"], types, "--resume" in argv) if "config" in given else {}
+    if hidden := [spell(k) for k, v in saved.items() if is_redacted(v) and k not in typed]:
         raise UsageError(
             f"{given['config']} does not record passwords and queries in URLs; "
             f"give {' and '.join(hidden)} again on the command line"
@@ -122,20 +120,24 @@ def parse(
     if not data:  # an evaluation of the user's own rows must not inherit the demo's settings
         only_evaluates = known.get("steps") in (0, "0") and known.get("eval_data")
         data = known["eval_data"] if only_evaluates else [known.get("task") or default_task]
-    settings = _task_settings(known.get("task"), data, script, types)
-    if known.get("critic") not in (None, settings.get("critic", "shared")):
-        settings.pop("critic_lr", None)  # a value head's rate would wreck a whole model
+    task = _task_with_settings(known.get("task"), data)
+    settings = _task_settings(task, script, cls) if task else {}
 
-    defaults: dict[str, Any] = {"data": tuple(data)}
-    for layer in (settings, saved):
-        if layer.get("epochs"):  # --steps wins over --epochs, but not from a weaker layer
-            defaults.pop("steps", None)
-        defaults |= layer
+    own = config.flatten(cls())
+    values = {k: v for k, v in typed.items() if k in types and v not in ([], "None")}
+    for part, choice in (saved | values).items():
+        if choice != (own | settings).get(part):  # a rate for one part may wreck another
+            settings.pop(f"{part}_lr", None)
+    if saved.get("epochs") or "epochs" in given:  # --steps wins, but not from a weaker layer
+        settings.pop("steps", None)
     if "epochs" in given:
-        defaults.pop("steps", None)
+        saved.pop("steps", None)
+    settings = {k: v for k, v in settings.items() if k not in saved and k not in typed}
 
-    try:
-        with _reader_may_leave():
+    helps = "help" in typed or "-h" in argv
+    defaults = {"data": tuple(data)} | ({} if helps else settings) | saved
+    with _reader_may_leave():
+        try:
             args = tyro.cli(
                 cls,
                 prog=" ".join(program()).removeprefix("python "),
@@ -144,14 +146,26 @@ def parse(
                 description=description,
                 config=(tyro.conf.OmitArgPrefixes,),
             )
-    except UsageError:  # a value out of range also breaks rules between flags: name the cause
-        config.checked(_typed_values(argv, types), types)
-        raise
-    flags = config.checked(config.flatten(args), types)
-    used = [f"{spell(k)} {v!r}" for k, v in settings.items() if flags[k] == v]
-    if used:
-        notify("Settings from the task: " + ", ".join(used))
+        except UsageError:  # a value out of range also breaks rules between flags: name the cause
+            config.checked(values, types)
+            raise
+        finally:
+            if helps and task and settings:
+                print(_describe(task, settings, own, "\n    "))
+    config.checked(config.flatten(args), types)
+    if task and settings:
+        notify(_describe(task, settings, own, " "))
     return args
+
+
+def _describe(task: str, settings: dict[str, Any], own: dict[str, Any], gap: str) -> str:
+    """Whether a default was edited cannot be known, so each that is overridden is shown."""
+    pairs = [f"{gap}{spell(k)} {v!r} (Args has {own[k]!r})" for k, v in settings.items()]
+    file = f"tasks/{task}.py" if task in builtin_tasks() else task
+    return (
+        f"Settings from the task:{','.join(pairs)}.\nThey override the defaults in Args, even "
+        f"edited ones. To change one, give the flag or edit SETTINGS in {file}."
+    )
 
 
 @contextmanager
@@ -172,49 +186,65 @@ def _peek(argv: Sequence[str]) -> dict[str, Any]:
     parser = argparse.ArgumentParser(
         add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS
     )
-    for flag in ("--config", "--task", "--steps", "--epochs", "--critic"):
+    for flag in ("--config", "--task", "--steps", "--epochs"):
         parser.add_argument(flag)
     parser.add_argument("--data", nargs="*")
     parser.add_argument("--eval-data", "--eval_data", nargs="*")
-    parser.add_argument("--resume", action="store_true")
     return {k: v for k, v in vars(parser.parse_known_args(argv)[0]).items() if v != "None"}
 
 
-def _typed_values(argv: Sequence[str], types: dict[str, Any]) -> dict[str, Any]:
-    """The flags on the command line that have values, as text."""
+def _typed(argv: Sequence[str]) -> dict[str, Any]:
+    """The flags on the command line, each with its one word or its list of words."""
     values: dict[str, list[str]] = {}
     current: list[str] = []
     for word in argv:
         if word.startswith("--"):
             flag, _, value = word[2:].partition("=")
-            current = values[flag.replace("-", "_")] = [value] if value else []
+            name = flag.replace("-", "_")
+            current = values[name] = [value] if value else []
+            if name.startswith("no_"):
+                values.setdefault(name.removeprefix("no_"), [])
         else:
             current.append(word)
-    given = {k: v for k, v in values.items() if k in types and v not in ([], ["None"])}
-    return {name: words[0] if len(words) == 1 else words for name, words in given.items()}
+    return {name: words[0] if len(words) == 1 else words for name, words in values.items()}
 
 
 def _saved_flags(path: str, types: dict[str, Any], resume: bool) -> dict[str, Any]:
     saved = config.read_config(path)
-    dropped = list(config.RECORD_KEYS)
+    flags = {k: v for k, v in saved.items() if k not in config.RECORD_KEYS}
     if "command" in saved:  # a run's own record: repeat the run elsewhere, unless resuming it
-        dropped += ["resume"] if resume else ["resume", "out_dir", "upload_to", "run_name"]
-    return config.checked({k: v for k, v in saved.items() if k not in dropped}, types, path)
+        dropped = ["resume"] if resume else ["resume", "out_dir", "upload_to", "run_name"]
+        flags = _without_deleted({k: v for k, v in flags.items() if k not in dropped}, types, path)
+    return config.checked(flags, types, path)
 
 
-def _task_settings(
-    name: str | None, data: Sequence[str], script: str, types: dict[str, Any]
-) -> dict[str, Any]:
-    if name is not None and find_task(name) is None:
+def _without_deleted(flags: dict[str, Any], types: dict[str, Any], source: str) -> dict[str, Any]:
+    """For what no user has typed: there, an unknown name is a deleted flag and no misspelling."""
+    if gone := [f"{spell(k)} {v!r}" for k, v in flags.items() if k not in types]:
+        notify(f"{source}: left out {', '.join(gone)}, which this script has no flag for.")
+    return {k: v for k, v in flags.items() if k in types}
+
+
+def _task_with_settings(name: str | None, data: Sequence[str]) -> str | None:
+    """None for the user's own data and for any mixture, which get the defaults in Args."""
+    if name is None:
+        return data[0] if len(set(data)) == 1 and find_task(data[0]) else None
+    if find_task(name) is None:
         raise UsageError(f"--task {name}: give a .py file, or one of {', '.join(builtin_tasks())}")
-    if name is None and (len(set(data)) > 1 or find_task(data[0]) is None):
-        return {}  # the user's own data, and any mixture, gets the real defaults
-    name = name or data[0]
-    settings = getattr(find_task(name), "SETTINGS", {})
-    sampling = config.flag_types(Sampling)  # a script that does not sample passes over these
-    common = {
-        key: value
-        for key, value in settings.items()
-        if key not in _SCRIPTS and (key in types or key not in sampling)
-    }
-    return config.checked(common | settings.get(script, {}), types, f"SETTINGS of task {name}")
+    return name
+
+
+def _task_settings(task: str, script: str, cls: type) -> dict[str, Any]:
+    """What the task sets for all scripts, and then what its table for this one sets."""
+    settings, source = getattr(find_task(task), "SETTINGS", {}), f"SETTINGS of task {task}"
+    types = config.flag_types(cls)
+    taken = types.keys() | get_type_hints(cls).keys()  # a flag or a group of them is no script
+    tables = [k for k, v in settings.items() if isinstance(v, dict) and k not in taken]
+    if tables and script not in tables:
+        notify(f"{source}: there is no table for {script!r}, only for {', '.join(tables)}.")
+    sampling = config.flag_types(Sampling).keys() - types.keys()  # if the script does not sample
+    flags = {k: v for k, v in settings.items() if k not in tables and k not in sampling}
+    flags |= settings[script] if script in tables else {}
+    if task in builtin_tasks():
+        flags = _without_deleted(flags, types, source)
+    return config.checked(flags, types, source)

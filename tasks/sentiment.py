@@ -14,6 +14,7 @@ SETTINGS = {
     "grpo": {"steps": 40, "batch_size": 4, "group_size": 4, "eval_group_size": 1},
     "sft": {"steps": 30, "batch_size": 16, "lr": 5e-5},
     "dpo": {"steps": 30, "batch_size": 8, "lr": 1e-5},
+    "kto": {"steps": 30, "batch_size": 8, "lr": 1e-5},
     "rm": {"steps": 30, "batch_size": 8, "lr": 5e-5},
 }
 

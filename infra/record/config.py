@@ -8,7 +8,7 @@ import re
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
-from types import UnionType
+from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from annotated_types import Ge, Gt, Le, Lt
@@ -74,11 +74,11 @@ def _suggest(name: str, known: Iterable[str]) -> str:
 
 def _convert(value: Any, hint: Any) -> Any:
     origin, parts = get_origin(hint), get_args(hint)
-    if origin in (Union, UnionType):  # only ever `X | None`
-        return None if value is None else _convert(value, parts[0])
+    if origin in (Union, UnionType):
+        return _convert_union(value, parts)
     if origin is Annotated:
         value = _convert(value, parts[0])
-        for bound in parts[1:]:
+        for bound in parts[1:] if isinstance(value, int | float) else ():  # not None or "auto"
             _check_bound(value, bound)
         return value
     if origin is tuple:
@@ -89,9 +89,9 @@ def _convert(value: Any, hint: Any) -> Any:
         return tuple(_convert(item, hint) for item, hint in zip(items, hints, strict=True))
     if origin is Literal:
         if value not in parts and isinstance(value, str):
-            value = value.strip().lower()
+            value = {str(part).lower(): part for part in parts}.get(value.strip().lower(), value)
         if value not in parts:
-            raise ValueError("one of " + ", ".join(map(str, parts)))
+            raise ValueError("one of " * (len(parts) > 1) + ", ".join(map(str, parts)))
         return value
     if hint in (int, float) and type(value) in (int, float, str):
         try:
@@ -105,6 +105,21 @@ def _convert(value: Any, hint: Any) -> Any:
     elif hint not in _NAMES or type(value) is hint:  # a fork's own types are tyro's business
         return value
     raise ValueError(_NAMES[hint])
+
+
+def _convert_union(value: Any, members: tuple[Any, ...]) -> Any:
+    """A member that takes the value as it is comes first, so a saved value reads back the same."""
+    if value is None and NoneType in members:
+        return None
+    fits, needs = [], []
+    for member in members:
+        try:
+            fits += [] if member is NoneType else [_convert(value, member)]
+        except ValueError as error:
+            needs.append(str(error))
+    if not fits:
+        raise ValueError(" or ".join(needs))
+    return next((fit for fit in fits if type(fit) is type(value)), fits[0])
 
 
 def _check_bound(value: Any, bound: Any) -> None:

@@ -19,12 +19,12 @@ from torch import Tensor
 from data import Example
 from infra.accel.compute import Compute
 from infra.cli import launch
-from infra.dist.rank_batches import micro_batches
+from infra.dist.rank_batches import collect, micro_batches
 from infra.errors import require
 from infra.flags import NonNegative, Positive, Size
-from infra.inputs import Inputs, ModelArgs
+from infra.inputs import ModelArgs, Setup
 from infra.optim import OptimArgs, Optimizer
-from infra.reference import ReferenceLogps
+from infra.row_table import RowTable
 from infra.rows.dataset import DataArgs
 from infra.run import Run, RunArgs
 from infra.stats import Stats, phase
@@ -54,6 +54,9 @@ class Args:
     def __post_init__(self) -> None:
         if self.label_smoothing:
             require(self.loss == "sigmoid", "--label-smoothing needs --loss sigmoid")
+        if self.precompute_ref:
+            idle = "idle" in self.compute.offload
+            require(not idle, "--offload idle: with --precompute-ref this run has only one model")
 
 
 # The maths. Tensors are [P, 2]: a row per pair, with the chosen response first.
@@ -89,6 +92,31 @@ def metrics(logp: Tensor, logp_ref: Tensor, rewards: Tensor) -> dict[str, Tensor
 # The algorithm
 
 
+@torch.no_grad()
+def reference_logps(
+    reference: Transformer | None, pairs: list[Example], known: RowTable, held_out: bool, args: Args
+) -> Tensor:
+    """The reference's log-probability of each response [P, 2], computed once per row."""
+    if new := known.missing(pairs, held_out):
+        assert reference is not None  # --precompute-ref leaves none missing
+        samples = [sample for pair in new for sample in pair.samples]
+        budget = args.compute.micro_batch_tokens
+        with phase("reference"):
+            # Packed as the policy's pass is, so that equal models give a margin of exactly 0.
+            batches = micro_batches(samples, budget, reference.device, together=2)
+            logp = collect([(batch.rows, batch.sum(reference(batch).logp)) for batch in batches])
+        known.write(new, held_out, logp)
+    return known.read(pairs, held_out)
+
+
+def precompute(setup: Setup, known: RowTable, args: Args) -> None:
+    """Run the reference over all rows, unless an earlier run has. It is gone on return."""
+    with known.filling(args.ref_model, args.data.cache_dir) as batches:
+        reference = setup.load_reference(args.ref_model) if batches else None
+        for pairs, held_out in batches or ():
+            reference_logps(reference, pairs, known, held_out, args)
+
+
 def run_pairs(
     policy: Transformer, pairs: list[Example], logp_ref: Tensor, args: Args, stats: Stats
 ) -> None:
@@ -115,26 +143,35 @@ def run_pairs(
 
 
 def main(args: Args) -> None:
-    run = Run(args)
-    inputs = Inputs(args, run, "pairs", add_eos=args.add_eos)
-    reference = ReferenceLogps(args, inputs, run)  # pairs -> [P, 2], remembered in its `table`
-    policy = inputs.load_policy()
-    optimizer = Optimizer(policy, args.optim, inputs.steps)
+    run, flags = Run(args), (args.models, args.compute, args.data, args.batch_size)
+    setup = Setup(run, *flags, "pairs", add_eos=args.add_eos)
+    setup.check_models(reference=args.ref_model or True)
+    setup.check_one_pass(args.optim, args.batch_size)
+    known = RowTable(setup, run, width=2)
+    if args.precompute_ref:
+        precompute(setup, known, args)
+    reference = None if args.precompute_ref else setup.load_reference(args.ref_model)
+    policy = setup.load_policy()
+    optimizer = Optimizer(policy, args.optim, setup.steps)
 
-    with run.resumable(inputs, policy, optimizer, logp_ref=reference.table):
-        while run.unfinished():
-            stats = Stats()
-            if run.evaluating:
-                for pairs in inputs.held_out_batches():
-                    with torch.no_grad():
-                        run_pairs(policy, pairs, reference(pairs, held_out=True), args, stats)
-            else:
-                pairs = inputs.loader.next()
-                logp_ref = reference(pairs)
-                with phase("update"):
-                    run_pairs(policy, pairs, logp_ref, args, stats)
-                    stats.add(**optimizer.step())
+    def evaluate() -> None:
+        with run.evaluation(seed=args.run.seed + 1) as stats, torch.no_grad():
+            for pairs in setup.held_out_batches():
+                logp_ref = reference_logps(reference, pairs, known, held_out=True, args=args)
+                run_pairs(policy, pairs, logp_ref, args, stats)
+
+    with run.resumable(setup, policy, optimizer, logp_ref=known.table):
+        if run.evaluation_due():
+            evaluate()
+        for _ in run.steps():
+            stats, pairs = Stats(), setup.loader.next()
+            logp_ref = reference_logps(reference, pairs, known, held_out=False, args=args)
+            with phase("update"):
+                run_pairs(policy, pairs, logp_ref, args, stats)
+                stats.add(**optimizer.step())
             run.log(stats)
+            if run.evaluation_due():
+                evaluate()
 
 
 if __name__ == "__main__":

@@ -9,7 +9,9 @@ The default task brings settings that differ from Args: see SETTINGS in tasks/ar
     python grpo.py
 """
 
+import math
 from dataclasses import dataclass
+from itertools import compress
 from typing import Literal
 
 import torch
@@ -20,14 +22,13 @@ from generate import Response, Sampling
 from infra.accel.compute import Compute
 from infra.cli import launch
 from infra.dist.rank_batches import micro_batches
-from infra.errors import require
-from infra.flags import Count, NonNegative, Positive, Share, Size, only_with
-from infra.inputs import Inputs, ModelArgs
+from infra.errors import UsageError, require
+from infra.flags import Count, NonNegative, Positive, Share, Size, note_if_set, only_with
+from infra.inputs import ModelArgs, Setup
 from infra.optim import OptimArgs, Optimizer
-from infra.rollout_flags import check_groups, check_penalties, optimizer_steps
 from infra.rows.dataset import DataArgs
 from infra.run import Run, RunArgs
-from infra.sampler import Sampler, SamplerArgs
+from infra.sampling import Sampler, SamplerArgs, check_groups_can_differ
 from infra.scoring.rewards import RewardArgs
 from infra.stats import Stats, phase
 from model import Transformer
@@ -84,8 +85,19 @@ class Args:
         if self.gamma != 1:
             require(self.advantage == "reinforce++", "--gamma needs --advantage reinforce++")
         only_with(self, "kl_coeff", "ref_model", "kl_estimator")
-        check_groups(self, compared=self.advantage != "reinforce++")
-        check_penalties(self)
+        only_with(self, "no_stop_penalty", "penalty_mode")
+        only_with(self, "min_response_len", "short_penalty")
+        only_with(self, "overlong_buffer", "overlong_penalty")
+        only_with(self, "dynamic_sampling", "max_draws")
+        if self.min_response_len:
+            penalised = self.short_penalty > 0 or self.no_stop_penalty is not None
+            require(penalised, "--min-response-len needs --short-penalty or --no-stop-penalty")
+        fits = self.overlong_buffer <= self.sampling.max_new_tokens
+        require(fits, "--overlong-buffer must be at most --max-new-tokens")
+        if self.max_importance != type(self).max_importance:
+            require("rollout" in self.compute.quantize, "--max-importance needs --quantize rollout")
+        if (self.advantage != "reinforce++" or self.dynamic_sampling) and self.run.steps != 0:
+            check_groups_can_differ(self.group_size, self.sampling)
 
 
 # The maths. Per-response tensors are [B], or [P, G] by prompt; per-token ones are flat, [n].
@@ -199,6 +211,7 @@ class Rollout:
     logp_ref: Tensor | None  # [n], if the KL belongs in the loss
     advantages: Tensor  # [n]
     logp_sampler: Tensor | None = None  # [n] as decoding computed it
+    step: int = 0  # finished steps of the policy that sampled it
 
 
 def respond(
@@ -214,13 +227,23 @@ def sample_groups(
     policy: Transformer, sampler: Sampler, args: Args, stats: Stats
 ) -> tuple[list[Response], Tensor]:
     """One step's responses and scores [B]. Dynamic sampling draws until enough groups differ."""
-
-    def draw() -> tuple[list[Response], Tensor]:
-        return respond(policy, sampler.next_batch(), args.group_size, sampler, stats)
-
-    if args.dynamic_sampling:
-        return sampler.fill(draw, informative, args.group_size, args.max_draws, stats)
-    return draw()
+    size, wanted = args.group_size, args.batch_size * args.group_size
+    kept, kept_scores = list[Response](), []
+    for draws in range(1, args.max_draws + 1):
+        responses, scores = respond(policy, sampler.next_batch(), size, sampler, stats)
+        if not args.dynamic_sampling:
+            return responses, scores
+        keep = informative(scores.view(-1, size)).repeat_interleave(size)
+        stats.add(no_signal=~keep)
+        kept += compress(responses, keep.tolist())
+        kept_scores.append(scores[keep])
+        if len(kept) >= wanted:  # the surplus is dropped
+            stats.add(draws=draws)
+            return kept[:wanted], torch.cat(kept_scores)[:wanted]
+    raise UsageError(
+        f"after {draws} draws only {len(kept) // size} of {args.batch_size} groups have scores "
+        "that differ: the task is too hard or too easy. Raise --max-draws or --group-size"
+    )
 
 
 def rollout(
@@ -262,18 +285,27 @@ def rollout(
         stats.add(no_signal=tied(groups))
     if inexact:
         advantages = advantages * importance(logp_old, logp_sampler, args.max_importance)
-    return Rollout(responses, lengths, logp_old, logp_ref, advantages, logp_sampler)
+    return Rollout(
+        responses, lengths, logp_old, logp_ref, advantages, logp_sampler, sampler.run.step
+    )
 
 
 @phase("update")
-def update(policy: Transformer, optimizer: Optimizer, r: Rollout, args: Args, stats: Stats) -> None:
+def update(
+    policy: Transformer,
+    optimizer: Optimizer,
+    r: Rollout,
+    args: Args,
+    stats: Stats,
+    stale: bool = False,  # whether the policy has moved since it sampled `r`
+) -> None:
     """One or more epochs over a rollout, with an optimiser step per minibatch of `rows`."""
     budget, clip_high = args.compute.micro_batch_tokens, args.clip_high or args.clip
     groups = torch.arange(len(r.responses)).view(-1, args.group_size)
     # A response with no advantage has no gradient, unless the loss has other terms.
     other_terms = r.logp_ref is not None or args.entropy_coeff > 0
     has_gradient = [other_terms or bool(a.any()) for a in r.advantages.split(r.lengths.tolist())]
-    on_policy = True  # until the first optimiser step, the old policy is this one
+    on_policy = not stale  # until the first optimiser step, the old policy is this one
 
     for _ in range(args.update_epochs):
         # Shuffled by group: none is split if --minibatch-size is a multiple of --group-size.
@@ -308,27 +340,45 @@ def update(policy: Transformer, optimizer: Optimizer, r: Rollout, args: Args, st
 
 def evaluate(policy: Transformer, sampler: Sampler, args: Args, stats: Stats) -> None:
     k = args.eval_group_size or args.group_size
+    sampler = sampler.at_temperature(args.sampler.eval_temperature)
     scores = [respond(policy, held, k, sampler, stats)[1] for held in sampler.held_out_batches(k)]
     stats.add(**pass_rates(torch.cat(scores).view(-1, k), args.pass_score))
 
 
-def main(args: Args) -> None:
-    run = Run(args)
-    inputs = Inputs(args, run, "prompts", reserve=args.sampling.max_new_tokens)
-    sampler = Sampler(args, inputs, run)
-    reference = inputs.load_reference(args.ref_model) if args.kl_coeff and inputs.steps else None
-    policy = inputs.load_policy()
-    optimizer = Optimizer(policy, args.optim, optimizer_steps(args, inputs.steps))
+def optimizer_steps(args: Args, steps: int) -> int:
+    """In that many steps of the run: one for each minibatch of each epoch."""
+    responses = args.batch_size * args.group_size
+    return steps * args.update_epochs * math.ceil(responses / (args.minibatch_size or responses))
 
-    with run.resumable(inputs, policy, optimizer):
-        while run.unfinished():
-            stats = Stats()
-            if run.evaluating:
+
+def main(args: Args) -> None:
+    run, responses = Run(args), args.batch_size * args.group_size
+    flags = args.models, args.compute, args.data, args.batch_size
+    setup = Setup(run, *flags, "prompts", args.sampling, args.rewards)
+    sampler = Sampler(args.sampler, setup, run)
+    setup.check_models(bool(args.kl_coeff) and (args.ref_model or True))
+    minibatch = min(responses, args.minibatch_size or responses)
+    setup.check_one_pass(args.optim, minibatch, "--minibatch-size")
+    if optimizer_steps(args, 1) == 1:
+        why = "with one optimiser step per rollout; raise --update-epochs or lower --minibatch-size"
+        note_if_set(args, why, "clip", "clip_high")
+
+    reference = setup.load_reference(args.ref_model) if args.kl_coeff and setup.steps else None
+    policy = setup.load_policy()
+    optimizer = Optimizer(policy, args.optim, optimizer_steps(args, setup.steps))
+
+    with run.resumable(setup, policy, optimizer):
+        if run.evaluation_due():
+            with run.evaluation(seed=args.run.seed + 1) as stats:  # the same draws each time
                 evaluate(policy, sampler, args, stats)
-            else:
-                r = rollout(policy, reference, sampler, args, stats)
-                update(policy, optimizer, r, args, stats)
+        for step in run.steps():
+            stats = Stats()
+            r = rollout(policy, reference, sampler, args, stats)
+            update(policy, optimizer, r, args, stats, stale=r.step < step - 1)
             run.log(stats)
+            if run.evaluation_due():
+                with run.evaluation(seed=args.run.seed + 1) as stats:
+                    evaluate(policy, sampler, args, stats)
 
 
 if __name__ == "__main__":

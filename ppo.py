@@ -9,23 +9,26 @@ The default task brings settings that differ from Args: see SETTINGS in tasks/se
     python ppo.py --lr 3e-6 --kl-coeff 0.01
 """
 
+import math
 from dataclasses import dataclass
+from itertools import compress
 from typing import Literal
 
 import torch
 from torch import Tensor
 
+from data import Example
 from generate import Response, Sampling
 from infra.accel.compute import Compute
 from infra.cli import launch
 from infra.dist.rank_batches import micro_batches
-from infra.flags import Count, NonNegative, Positive, Share, Size, only_with
-from infra.inputs import Inputs, ModelArgs
+from infra.errors import UsageError, require
+from infra.flags import Count, NonNegative, Positive, Share, Size, note_if_set, only_with
+from infra.inputs import ModelArgs, Setup
 from infra.optim import CriticOptimArgs, OptimArgs, Optimizer
-from infra.rollout_flags import check_groups, check_kl_target, check_penalties, optimizer_steps
 from infra.rows.dataset import DataArgs
 from infra.run import Run, RunArgs
-from infra.sampler import Sampler, SamplerArgs
+from infra.sampling import Sampler, SamplerArgs, check_groups_can_differ
 from infra.scoring.rewards import RewardArgs
 from infra.stats import Stats, phase
 from model import Output, Transformer
@@ -97,9 +100,23 @@ class Args:
         only_with(self, "maxent_coeff", "maxent_mode")
         only_with(self, "process_reward", "process_mode", "process_scheme")
         only_with(self, "process_reward", "process_scale", "process_bound")
-        check_groups(self)
-        check_penalties(self)
-        check_kl_target(self)
+        only_with(self, "kl_target", "kl_horizon")
+        only_with(self, "no_stop_penalty", "penalty_mode")
+        only_with(self, "min_response_len", "short_penalty")
+        only_with(self, "overlong_buffer", "overlong_penalty")
+        only_with(self, "dynamic_sampling", "max_draws")
+        if self.min_response_len:
+            penalised = self.short_penalty > 0 or self.no_stop_penalty is not None
+            require(penalised, "--min-response-len needs --short-penalty or --no-stop-penalty")
+        fits = self.overlong_buffer <= self.sampling.max_new_tokens
+        require(fits, "--overlong-buffer must be at most --max-new-tokens")
+        if self.max_importance != type(self).max_importance:
+            require("rollout" in self.compute.quantize, "--max-importance needs --quantize rollout")
+        if self.dynamic_sampling and self.run.steps != 0:
+            check_groups_can_differ(self.group_size, self.sampling)
+        if self.kl_target:  # or one step could turn the weight negative
+            slow = 5 * self.kl_horizon > self.batch_size * self.group_size
+            require(slow, "--kl-horizon counts responses, not steps; raise it above a batch's")
         self.critic_optim.over(self.optim, self.critic == "shared")  # refuses what does not fit
 
 
@@ -109,6 +126,7 @@ class Args:
 # For use with a process reward. Both numbers are from the code of Sun et al. 2024.
 UNJUDGED_SCORE = 0.25  # of a response that no --reward judges
 STEP_BONUS = 0.25  # shared among a response's steps
+UNSCORED_BATCHES = 20  # in a row without any score, before the run gives up
 
 
 @dataclass
@@ -258,6 +276,43 @@ class Rollout:
     logp_sampler: Tensor | None = None  # [n] as decoding computed it
 
 
+def respond(
+    policy: Transformer,
+    examples: list[Example],
+    group_size: int,
+    sampler: Sampler,
+    stats: Stats,
+    args: Args,
+) -> tuple[list[Response], Tensor]:
+    """A group of responses to each prompt, and their scores [B]: in training and in evaluation."""
+    responses = sampler.generate(policy, [example.prompt for example in examples], group_size)
+    unjudged = UNJUDGED_SCORE if args.process_reward else None  # else its score is NaN
+    return responses, sampler.score(examples, responses, stats, unjudged)
+
+
+def sample_groups(
+    policy: Transformer, sampler: Sampler, args: Args, stats: Stats
+) -> tuple[list[Response], Tensor]:
+    """One step's responses and scores [B]. Dynamic sampling draws until enough groups differ."""
+    size, wanted = args.group_size, args.batch_size * args.group_size
+    kept, kept_scores = list[Response](), []
+    for draws in range(1, args.max_draws + 1):
+        responses, scores = respond(policy, sampler.next_batch(), size, sampler, stats, args)
+        if not args.dynamic_sampling:
+            return responses, scores
+        keep = informative(scores.view(-1, size)).repeat_interleave(size)
+        stats.add(no_signal=~keep)
+        kept += compress(responses, keep.tolist())
+        kept_scores.append(scores[keep])
+        if len(kept) >= wanted:  # the surplus is dropped
+            stats.add(draws=draws)
+            return kept[:wanted], torch.cat(kept_scores)[:wanted]
+    raise UsageError(
+        f"after {draws} draws only {len(kept) // size} of {args.batch_size} groups have scores "
+        "that differ: the task is too hard or too easy. Raise --max-draws or --group-size"
+    )
+
+
 def rollout(
     policy: Transformer,
     critic: Transformer,
@@ -268,9 +323,16 @@ def rollout(
     stats: Stats,
 ) -> Rollout:
     """Sample a batch of responses, and turn their scores into advantages."""
-    keep = informative if args.dynamic_sampling else None
-    # Responses to which no reward applies are left out.
-    responses, scores = sampler.sample_scored(policy, args.group_size, stats, keep, args.max_draws)
+    for _ in range(UNSCORED_BATCHES):
+        responses, scores = sample_groups(policy, sampler, args, stats)
+        if (scored := ~scores.isnan()).any():
+            break
+    require(
+        bool(scored.any()),
+        f"the rewards returned None for all responses of {UNSCORED_BATCHES} batches in a row; "
+        "give a --reward that applies to these rows",
+    )
+    responses, scores = list(compress(responses, scored.tolist())), scores[scored]
     lengths = torch.tensor([response.length for response in responses], device=policy.device)
     stopped = torch.tensor([response.stopped for response in responses], device=policy.device)
     logp_sampler, entropy, values = Output.cat([response.output for response in responses])
@@ -362,26 +424,52 @@ def update(
             on_policy = False
 
 
+def evaluate(policy: Transformer, sampler: Sampler, run: Run, args: Args) -> None:
+    sampler = sampler.at_temperature(args.sampler.eval_temperature)
+    with run.evaluation(seed=args.run.seed + 1) as stats:  # the same draws each time
+        for examples in sampler.held_out_batches(1):
+            respond(policy, examples, 1, sampler, stats, args)
+
+
+def optimizer_steps(args: Args, steps: int) -> int:
+    """In that many steps of the run: one for each minibatch of each epoch."""
+    responses = args.batch_size * args.group_size
+    return steps * args.update_epochs * math.ceil(responses / (args.minibatch_size or responses))
+
+
 def main(args: Args) -> None:
-    run = Run(args)
-    inputs = Inputs(args, run, "prompts", reserve=args.sampling.max_new_tokens)
-    sampler = Sampler(args, inputs, run, args.process_reward, args.step_separator, UNJUDGED_SCORE)
-    critic_name = inputs.check_critic(args.critic, sampler.reward_models)
-    reference = inputs.load_reference(args.ref_model) if args.kl_coeff and inputs.steps else None
-    policy = inputs.load_policy()
-    optimizer = Optimizer(policy, args.optim, optimizer_steps(args, inputs.steps))
-    critic = inputs.attach_critic(critic_name, policy, optimizer, args.critic_optim)
+    run, responses = Run(args), args.batch_size * args.group_size
+    flags = args.models, args.compute, args.data, args.batch_size
+    setup = Setup(run, *flags, "prompts", args.sampling, args.rewards)
+    sampler = Sampler(args.sampler, setup, run, args.process_reward, args.step_separator)
+    critic_name = setup.check_critic(args.critic, sampler.reward_models)
+    setup.check_models(bool(args.kl_coeff) and (args.ref_model or True), critic_name is not None)
+    minibatch = min(responses, args.minibatch_size or responses)
+    setup.check_one_pass(args.optim, minibatch, "--minibatch-size")
+    if optimizer_steps(args, 1) == 1:
+        why = "with one optimiser step per rollout; raise --update-epochs or lower --minibatch-size"
+        note_if_set(args, why, "clip", "clip_high", "value_clip")
+    if not args.process_reward:
+        note_if_set(args, "without --process-reward", "step_separator")
+    judged = bool(setup.reward_specs) or not args.dynamic_sampling
+    require(judged, "--dynamic-sampling goes by the outcome reward; give a --reward")
+
+    reference = setup.load_reference(args.ref_model) if args.kl_coeff and setup.steps else None
+    policy = setup.load_policy()
+    optimizer = Optimizer(policy, args.optim, optimizer_steps(args, setup.steps))
+    critic = setup.attach_critic(critic_name, policy, optimizer, args.critic_optim)
     state = State(args.kl_coeff)
 
-    with run.resumable(inputs, policy, optimizer, state=state):
-        while run.unfinished():
+    with run.resumable(setup, policy, optimizer, state=state):
+        if run.evaluation_due():
+            evaluate(policy, sampler, run, args)
+        for _ in run.steps():
             stats = Stats()
-            if run.evaluating:
-                sampler.evaluate(policy, 1, stats)
-            else:
-                r = rollout(policy, critic, reference, sampler, state, args, stats)
-                update(policy, critic, optimizer, r, args, stats)
+            r = rollout(policy, critic, reference, sampler, state, args, stats)
+            update(policy, critic, optimizer, r, args, stats)
             run.log(stats)
+            if run.evaluation_due():
+                evaluate(policy, sampler, run, args)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ The default task brings settings that differ from Args: see SETTINGS in tasks/se
 
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -22,7 +22,7 @@ from infra.cli import launch
 from infra.dist.rank_batches import micro_batches
 from infra.errors import require
 from infra.flags import Size
-from infra.inputs import Inputs, ModelArgs
+from infra.inputs import ModelArgs, Setup
 from infra.optim import OptimArgs, Optimizer
 from infra.rows.dataset import DataArgs
 from infra.run import Run, RunArgs
@@ -107,31 +107,40 @@ def run_rows(model: Transformer, rows: list[Example], args: Args, stats: Stats) 
         stats.add(loss=losses, accuracy=margin > 0, margin=margin)
 
 
+@torch.no_grad()
+def evaluate(model: Transformer, setup: Setup, run: Run, args: Args) -> None:
+    with run.evaluation(seed=args.run.seed + 1) as stats:
+        for rows in setup.held_out_batches():
+            run_rows(model, rows, args, stats)
+
+
 def main(args: Args) -> None:
-    run = Run(args)
-    inputs = Inputs(
-        args, run, "labelled", targets, add_eos=args.add_eos, step_separator=args.step_separator
+    run, flags = Run(args), (args.models, args.compute, args.data, args.batch_size)
+    options: dict[str, Any] = {"add_eos": args.add_eos, "step_separator": args.step_separator}
+    setup = Setup(
+        run, *flags, "labelled", head="any", targets=lambda row: targets(row, args), **options
     )
+    setup.check_models()
+    setup.check_one_pass(args.optim, args.batch_size)
     if args.head_init == "random":
-        require(not inputs.has_scalar_head(), "--head-init random would erase --model's own head")
-    model = inputs.load_scalar(args.models.model)
+        require(not setup.has_scalar_head(), "--head-init random would erase --model's own head")
+    model = setup.load_scalar(args.models.model)
     if args.head_init == "random":  # logits of about unit size (Stiennon et al. 2020)
         assert model.score is not None
         torch.nn.init.normal_(model.score.weight, std=(model.config.hidden_size + 1) ** -0.5)
-    optimizer = Optimizer(model, args.optim, inputs.steps)
+    optimizer = Optimizer(model, args.optim, setup.steps)
 
-    with run.resumable(inputs, model, optimizer):
-        while run.unfinished():
+    with run.resumable(setup, model, optimizer):
+        if run.evaluation_due():
+            evaluate(model, setup, run, args)
+        for _ in run.steps():
             stats = Stats()
-            if run.evaluating:
-                for rows in inputs.held_out_batches():
-                    with torch.no_grad():
-                        run_rows(model, rows, args, stats)
-            else:
-                with phase("update"):
-                    run_rows(model, inputs.loader.next(), args, stats)
-                    stats.add(**optimizer.step())
+            with phase("update"):
+                run_rows(model, setup.loader.next(), args, stats)
+                stats.add(**optimizer.step())
             run.log(stats)
+            if run.evaluation_due():
+                evaluate(model, setup, run, args)
 
 
 if __name__ == "__main__":

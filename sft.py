@@ -16,7 +16,7 @@ from infra.accel.compute import Compute
 from infra.cli import launch
 from infra.dist.rank_batches import micro_batches
 from infra.flags import Size
-from infra.inputs import Inputs, ModelArgs
+from infra.inputs import ModelArgs, Setup
 from infra.optim import OptimArgs, Optimizer
 from infra.rows.dataset import DataArgs
 from infra.run import Run, RunArgs
@@ -56,24 +56,34 @@ def run_rows(policy: Transformer, rows: list[Example], args: Args, stats: Stats)
         stats.add(loss=-logp, entropy=entropy)
 
 
-def main(args: Args) -> None:
-    run = Run(args)
-    inputs = Inputs(args, run, "demonstrations", targets, add_eos=args.add_eos)
-    policy = inputs.load_policy()
-    optimizer = Optimizer(policy, args.optim, inputs.steps)
+@torch.no_grad()
+def evaluate(policy: Transformer, setup: Setup, run: Run, args: Args) -> None:
+    with run.evaluation(seed=args.run.seed + 1) as stats:
+        for rows in setup.held_out_batches():
+            run_rows(policy, rows, args, stats)
 
-    with run.resumable(inputs, policy, optimizer):
-        while run.unfinished():
+
+def main(args: Args) -> None:
+    run, flags = Run(args), (args.models, args.compute, args.data, args.batch_size)
+    setup = Setup(
+        run, *flags, "demonstrations", targets=lambda row: targets(row, args), add_eos=args.add_eos
+    )
+    setup.check_models()
+    setup.check_one_pass(args.optim, args.batch_size)
+    policy = setup.load_policy()
+    optimizer = Optimizer(policy, args.optim, setup.steps)
+
+    with run.resumable(setup, policy, optimizer):
+        if run.evaluation_due():
+            evaluate(policy, setup, run, args)
+        for _ in run.steps():
             stats = Stats()
-            if run.evaluating:
-                for rows in inputs.held_out_batches():
-                    with torch.no_grad():
-                        run_rows(policy, rows, args, stats)
-            else:
-                with phase("update"):
-                    run_rows(policy, inputs.loader.next(), args, stats)
-                    stats.add(**optimizer.step())
+            with phase("update"):
+                run_rows(policy, setup.loader.next(), args, stats)
+                stats.add(**optimizer.step())
             run.log(stats)
+            if run.evaluation_due():
+                evaluate(policy, setup, run, args)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,10 @@
-"""Number types for flags, whose ranges `infra.cli` enforces, and a rule between flags."""
+"""Number types for flags, whose ranges `infra.cli` enforces, and rules between flags."""
 
 from typing import Annotated, Any
 
 from annotated_types import Ge, Gt, Le
 
-from infra.errors import UsageError
+from infra.errors import UsageError, notify
 
 Count = Annotated[int, Ge(0)]
 Size = Annotated[int, Ge(1)]
@@ -25,3 +25,10 @@ def only_with(args: Any, switch: str, *flags: str) -> None:
             if getattr(args, flag) != getattr(type(args), flag):
                 on = " above 0" if default else ""
                 raise UsageError(f"{spell(flag)} needs {spell(switch)}{on}")
+
+
+def note_if_set(args: Any, why: str, *flags: str) -> None:
+    """Say which of `flags` are set in vain, where refusing them would break a released command."""
+    for flag in flags:
+        if getattr(args, flag, None) != getattr(type(args), flag, None):
+            notify(f"{spell(flag)} has no effect {why}.")

@@ -1,39 +1,43 @@
 """What a run starts from: tokenizer, data and models, each checked before any weights load."""
 
-from __future__ import annotations
-
+import functools
+import gc
 import hashlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from datetime import datetime
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, Literal, Protocol, cast
 
 import torch
 
 from data import Example, Sample
+from generate import Sampling
 from infra.accel.allocator import keep_freed_memory
+from infra.accel.compute import Compute
 from infra.accel.lora import Lora, WithoutAdapters
 from infra.dist import ranks
 from infra.errors import UsageError, notify, require
 from infra.flags import Count, Positive, only_with
 from infra.hf import weights
-from infra.memory_checks import check_memory_options
+from infra.moved import find_name
+from infra.optim import CriticOptimArgs, OptimArgs, Optimizer
 from infra.rows.dataset import DataArgs, Dataset, load_data
 from infra.rows.loader import Loader, preview
+from infra.rows.shapes import Kind
 from infra.rows.tasks import find_task
 from infra.scoring.reward_specs import find_function, is_model
+from infra.scoring.rewards import RewardArgs
 from infra.storage.model_files import ModelFiles
 from infra.storage.progress import progress
 from infra.storage.urls import redact
 from infra.text.tokenizer import load_tokenizer
 from model import Transformer
 
-if TYPE_CHECKING:
-    from infra.optim import CriticOptimArgs, Optimizer
-    from infra.run import Run
-
+__getattr__ = functools.partial(find_name, __name__)
 _BASE = "the model under the adapters"
 
 
@@ -54,36 +58,46 @@ class ModelArgs:
         only_with(self, "lora_rank", "lora_alpha")
 
 
-class Inputs:
-    """Reads `models`, `data`, `compute`, `run` and `batch_size` from a script's `Args`."""
+class _Run(Protocol):
+    args: Any  # its RunArgs
+    started: datetime
+
+
+class Setup:
+    """The tokenizer and the data, and the way to load models. No weights are loaded here."""
 
     def __init__(
         self,
-        args: Any,
-        run: Run,
-        kind: Any,
-        targets: Callable[[Example, Any], list[Sample]] = lambda row, args: row.samples,
-        **data_options: Any,
+        run: _Run,
+        models: ModelArgs,
+        compute: Compute,
+        data: DataArgs,
+        batch_size: int,
+        kind: Kind,
+        sampling: Sampling | None = None,  # for prompts, as is the next
+        rewards: RewardArgs | None = None,
+        *,
+        head: Literal["lm", "any"] = "lm",  # that --model must have
+        targets: Callable[[Example], list[Sample]] = lambda row: row.samples,  # to show the first
+        **data_options: Any,  # of `load_data`
     ) -> None:
-        """`targets` gives the samples that the script makes of a row, to show the first."""
-        models: ModelArgs = args.models
-        self.models, self.compute, self.seed = models, args.compute, args.run.seed
-        self.batch_size: int = args.batch_size
-        _check_quantize(args, kind)
+        self.models, self.compute, self.seed = models, compute, run.args.seed
+        self.batch_size, self.sampling, self.rewards = batch_size, sampling, rewards
+        _check_quantize(compute.quantize, bool(models.lora_rank), sampling is not None)
         self._lora = Lora(models.lora_rank, models.lora_alpha) if models.lora_rank else None
         self._int8_base = "base" in self.compute.quantize
         self._adapted: Transformer | None = None  # the policy, where it is the reference too
         self._policy_taken = False
+        self.has_dropped_model = False  # one that refers to itself waits for the garbage collector
         if self.compute.torch_device.type == "cpu":
             keep_freed_memory()
-        head: Any = "any" if kind == "labelled" else "lm"
         self.config = weights.check_model(models.model, head, models.from_scratch)
         self.compute.checked_head(self.config.hidden_size)  # refuses kernels that cannot run here
         self.tokenizer = load_tokenizer(
             models.tokenizer or models.model,
             models.chat_template,
             models.system_prompt,
-            args.sampling.stop_ids if kind == "prompts" else (),
+            sampling.stop_ids if sampling else (),
             now=run.started,
             model=models.model,
         )
@@ -93,46 +107,75 @@ class Inputs:
                 f"only {self.config.vocab_size}; use the --tokenizer that the model was made for"
             )
 
-        rewards = args.rewards.reward if kind == "prompts" else ()
+        specs = rewards.reward if rewards else ()
+        data_options = {"reserve": sampling.max_new_tokens if sampling else 0} | data_options
         with ranks.one_per_node_first():  # which downloads and tokenises
             self.train, self.held_out = load_data(
-                args.data,
+                data,
                 self.tokenizer,
                 kind,
                 seed=self.seed,
                 max_positions=self.config.max_positions,
-                task=_task_for_files(args.data.task, rewards),
+                task=_task_for_files(data.task, specs),
                 **data_options,
             )
-        if not len(self.held_out) and (args.run.steps == 0 or args.run.eval_every):
+        if not len(self.held_out) and (run.args.steps == 0 or run.args.eval_every):
             raise UsageError("there are no rows to evaluate; give --eval-data or --eval-split")
-        epochs = (args.run.epochs or 1) if args.run.steps is None else None
-        self._shuffle = args.data.shuffle
+        epochs = (run.args.epochs or 1) if run.args.steps is None else None
+        self._shuffle = data.shuffle
         self.loader = Loader(self.train, self.batch_size, self.seed, self._shuffle, epochs)
-        self.steps: int = args.run.steps if epochs is None else self.loader.steps
+        self.steps: int = run.args.steps if epochs is None else self.loader.steps
         notify(
             f"{len(self.train):,} training rows, {len(self.held_out):,} held out; "
             f"{self.steps:,} steps on {ranks.describe(self.compute.torch_device)}, "
             f"in {str(self.compute.torch_dtype).removeprefix('torch.')}. "
             "The first example:\n"
-            + preview(replace(self.train[0], samples=targets(self.train[0], args)), self.tokenizer)
+            + preview(replace(self.train[0], samples=targets(self.train[0])), self.tokenizer)
         )
         # What --resume must find unchanged, since checkpoints do not hold it.
         self.fingerprints = {"the training data": self.train.fingerprint}
         self.fingerprints["the held-out data"] = self.held_out.fingerprint
         ranks.require_same(self.fingerprints, "give all nodes the same files")
-        self.reward_specs = list(rewards or _task_reward(args.data)) if kind == "prompts" else []
-        self._process_reward: str | None = getattr(args, "process_reward", None)
-        check_memory_options(args, self.train, any(map(is_model, self._all_rewards())))
-        if "reward" in self.compute.quantize and not any(map(is_model, self._all_rewards())):
-            raise UsageError("--quantize reward needs a reward model in --reward")
+        self.reward_specs = list(specs or _task_reward(data)) if rewards else []
+        self.process_reward: str | None = None  # which a sampler names
+        self.export_notes = _step_notes(self.train, data_options.get("step_separator"))
         if self._lora:
             self.fingerprints[_BASE] = self._fingerprint(None)
             if head == "lm":
                 self._warn_of_new_end_tokens()
 
     def _all_rewards(self) -> list[str]:
-        return [*self.reward_specs, *filter(None, [self._process_reward])]
+        return [*self.reward_specs, *filter(None, [self.process_reward])]
+
+    def check_models(self, reference: str | bool = False, critic: bool = False) -> None:
+        """Refuse memory flags for models that the run lacks. `reference` is a name, or True."""
+        asked, reward_model = self.compute.quantize, any(map(is_model, self._all_rewards()))
+        is_base = reference is True and self._lora is not None
+        if "reference" in asked:
+            require(
+                bool(reference),
+                "--quantize reference: this run has no reference model; leave it out",
+            )
+            require(
+                not is_base or self._int8_base,
+                "--quantize reference: with LoRA the reference is the base; use --quantize base",
+            )
+        if "reward" in asked:
+            require(reward_model, "--quantize reward needs a reward model in --reward")
+        require(
+            "idle" not in self.compute.offload
+            or critic
+            or reward_model
+            or bool(reference) > is_base,
+            "--offload idle moves the models that are not at work, but this run has only one; "
+            "use --offload optimizer or parameters",
+        )
+
+    def check_one_pass(self, optim: OptimArgs, rows: int, flag: str = "--batch-size") -> None:
+        """--optimizer-in-backward needs an optimiser step's `rows`, set by `flag`, in one pass."""
+        if optim.optimizer_in_backward:
+            new = self.sampling.max_new_tokens if self.sampling else 0
+            check_step_fits(self.train, rows, new, self.compute.micro_batch_tokens, flag)
 
     def _warn_of_new_end_tokens(self) -> None:
         """A base model may never have been trained on the token that ends a chat's turn."""
@@ -171,12 +214,19 @@ class Inputs:
         yield from (loader.next() for _ in progress("reference", steps))
         yield from _batches(self.train, self.batch_size, "the rest")  # a mixture can miss rows
 
+    @contextmanager
+    def _seeded(self, lasting: bool = True) -> Iterator[None]:
+        """From scratch, all models get the same weights. A run's sampling is never reseeded."""
+        lasting &= self.loader.state_dict()["position"] == 0
+        with torch.random.fork_rng(devices=[], enabled=not lasting):
+            (torch if lasting else torch.default_generator).manual_seed(self.seed)
+            yield
+
     def load_policy(self) -> Transformer:
-        torch.manual_seed(self.seed)  # from scratch, the reference gets the same weights
-        if self._adapted is None or self._policy_taken:
-            policy = self._load_policy()
-        else:  # `load_reference` has loaded it
-            policy = self._adapted
+        if self.has_dropped_model:
+            gc.collect()
+        with self._seeded():  # with LoRA, `load_reference` may have loaded it
+            policy = (None if self._policy_taken else self._adapted) or self._load_policy()
         self._adapted, self._policy_taken = policy if self._lora else None, True
         return policy
 
@@ -207,15 +257,15 @@ class Inputs:
         """With LoRA and no `name`, this is the policy with its adapters off."""
         if "the reference model" not in self.fingerprints:  # checking reads every weight
             self.check_reference(name)
-        torch.manual_seed(self.seed)
-        if self._lora and name is None:
-            self._adapted = self._adapted or self._load_policy()
-            return cast(Transformer, WithoutAdapters(self._adapted))
-        from_scratch = self.models.from_scratch and name is None
-        int8 = "reference" in self.compute.quantize
-        return weights.load_lm(
-            name or self.models.model, self.compute, False, from_scratch, int8=int8
-        )
+        with self._seeded(lasting=False):
+            if self._lora and name is None:
+                self._adapted = self._adapted or self._load_policy()
+                return cast(Transformer, WithoutAdapters(self._adapted))
+            from_scratch = self.models.from_scratch and name is None
+            int8 = "reference" in self.compute.quantize
+            return weights.load_lm(
+                name or self.models.model, self.compute, False, from_scratch, int8=int8
+            )
 
     def check_critic(self, critic: str, reward_models: Sequence[str]) -> str | None:
         """The model that `--critic` stands for; None for a head on the policy."""
@@ -250,13 +300,13 @@ class Inputs:
 
     def load_scalar(self, name: str) -> Transformer:
         """A critic or reward model to train. A language model gets a new head of zeros."""
-        torch.manual_seed(self.seed)
         from_scratch = self.models.from_scratch and name == self.models.model
         if self._lora and name != self.models.model:
             self.fingerprints["the critic under its adapters"] = weights.fingerprint(name)
-        return weights.load_scalar(
-            name, self.compute, True, True, from_scratch, lora=self._lora, int8=self._int8_base
-        )
+        with self._seeded():
+            return weights.load_scalar(
+                name, self.compute, True, True, from_scratch, lora=self._lora, int8=self._int8_base
+            )
 
     def _check_beside_policy(self, flag: str, name: str, head: Any) -> None:
         """A model that reads the policy's token ids must mean the same by them."""
@@ -274,29 +324,36 @@ class Inputs:
             )
 
 
-def _check_quantize(args: Any, kind: Any) -> None:
-    """Refuse to quantise what the run does not have."""
-    asked, lora = args.compute.quantize, bool(args.models.lora_rank)
+def _check_quantize(asked: Sequence[str], lora: bool, samples: bool) -> None:
     if "base" in asked:
         require(lora, "--quantize base needs --lora-rank, since int8 weights cannot train")
         require("rollout" not in asked, "--quantize base already samples in int8; drop rollout")
-    if "reference" in asked:
-        has_one = hasattr(args, "ref_model") and bool(getattr(args, "kl_coeff", True))
-        require(has_one, "--quantize reference: this run has no reference model; leave it out")
-        require(
-            not lora or args.ref_model is not None or "base" in asked,
-            "--quantize reference: with LoRA the reference is the base; use --quantize base",
-        )
     if "rollout" in asked:
-        require(kind == "prompts", "--quantize rollout: this script samples nothing; leave it out")
-        require(
-            hasattr(args, "max_importance"),
-            "--quantize rollout needs a script that corrects for the sampler's error; copy "
-            "max_importance and the lines that use it from ppo.py or grpo.py",
-        )
-    elif hasattr(args, "max_importance"):
-        unread = args.max_importance != type(args).max_importance
-        require(not unread, "--max-importance needs --quantize rollout")
+        require(samples, "--quantize rollout: this script samples nothing; leave it out")
+
+
+def check_step_fits(
+    data: Iterable[Example], rows: int, new_tokens: int, budget: int, flag: str
+) -> None:
+    """`rows` of the longest kind must fit `budget`. A prompt's response has `new_tokens`."""
+    needed = rows * max(
+        len(row.prompt) + new_tokens
+        if new_tokens
+        else sum(len(s.prompt) + len(s.response) for s in row.samples)
+        for row in data
+    )
+    require(
+        needed <= budget,
+        f"--optimizer-in-backward needs each optimiser step in one pass, but a step can have "
+        f"{needed} tokens and --micro-batch-tokens is {budget}; raise that to {needed}, or "
+        f"lower {flag}",
+    )
+
+
+def _step_notes(rows: Dataset, separator: str | None) -> dict[str, Any]:
+    """For an export's config: a model that learnt to judge steps keeps the text that ended them."""
+    first = range(min(len(rows), 256) if separator is not None else 0)
+    return {"step_separator": separator} if any(len(rows[i].step_ends) > 1 for i in first) else {}
 
 
 def _task_reward(data: DataArgs) -> list[str]:

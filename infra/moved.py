@@ -28,10 +28,20 @@ MODULES = {
     f"infra.{entry.split(':')[0]}": f"infra.{room}.{entry.split(':')[-1]}"
     for room, entries in _ROOMS.items()
     for entry in entries.split()
-} | {"kernels.kv_store": "generate", "kernels.transcript": "generate", "kernels.rope": "model"}
+}
+MODULES |= {
+    "kernels.kv_store": "generate",
+    "kernels.transcript": "generate",
+    "kernels.rope": "model",
+}
+MODULES |= {
+    f"infra.{name}": f"infra.retired.{name}"
+    for name in ("memory_checks", "reference", "rollout_flags", "sampler")
+}
 
 # By the module that they have left: new home -> names.
 NAMES = {
+    "infra.inputs": {"infra.retired.inputs": "Inputs"},
     "model": {
         "generate": "KVCache Response Sampling completes generate next_tokens sampling_probs"
     },

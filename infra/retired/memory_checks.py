@@ -5,6 +5,7 @@ from typing import Any
 
 from data import Example
 from infra.errors import require
+from infra.inputs import check_step_fits
 
 
 def check_memory_options(args: Any, rows: Iterable[Example], reward_model: bool = True) -> None:
@@ -20,20 +21,8 @@ def check_memory_options(args: Any, rows: Iterable[Example], reward_model: bool 
             "use --offload optimizer or parameters",
         )
     if hasattr(args, "optim") and args.optim.optimizer_in_backward:
-        budget, needed = args.compute.micro_batch_tokens, _step_tokens(args, rows)
-        require(
-            needed <= budget,
-            f"--optimizer-in-backward needs each optimiser step in one pass, but a step can have "
-            f"{needed} tokens and --micro-batch-tokens is {budget}; raise that to {needed}, or "
-            f"lower --{'minibatch' if hasattr(args, 'minibatch_size') else 'batch'}-size",
-        )
-
-
-def _step_tokens(args: Any, rows: Iterable[Example]) -> int:
-    """The most tokens that one optimiser step can take."""
-    if hasattr(args, "sampling"):
-        responses = args.batch_size * getattr(args, "group_size", 1)
-        responses = min(responses, getattr(args, "minibatch_size", None) or responses)
-        return responses * (max(len(row.prompt) for row in rows) + args.sampling.max_new_tokens)
-    lengths = (sum(len(s.prompt) + len(s.response) for s in row.samples) for row in rows)
-    return args.batch_size * max(lengths)
+        count = args.batch_size * getattr(args, "group_size", 1)
+        count = min(count, getattr(args, "minibatch_size", None) or count)
+        new = args.sampling.max_new_tokens if hasattr(args, "sampling") else 0
+        flag = "--minibatch-size" if hasattr(args, "minibatch_size") else "--batch-size"
+        check_step_fits(rows, count, new, args.compute.micro_batch_tokens, flag)

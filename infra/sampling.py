@@ -1,9 +1,10 @@
 """Prompts in, scored responses out: generation, rewards, and the record of both."""
 
-from collections.abc import Callable, Iterator, Sequence
+import copy
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -14,20 +15,16 @@ from infra.accel.quantize import int8_projections
 from infra.dist import ranks
 from infra.dist.rank_batches import gathered, infer
 from infra.errors import UsageError, notify, require
-from infra.flags import Count, NonNegative, Size
-from infra.inputs import Inputs
-from infra.rollout_flags import note_unused
+from infra.flags import Count, NonNegative, Size, note_if_set
+from infra.inputs import Setup
 from infra.run import Run
 from infra.scoring.reward_model import StepScorer
+from infra.scoring.reward_specs import is_server
 from infra.scoring.rewards import Rewards
 from infra.stats import Stats, phase
 from kernels.cpu_linear import thin_linears
 from model import Output, Transformer
 
-_Scored = tuple[list[Response], Tensor]  # P x G responses, and their scores
-_Filter = Callable[[Tensor], Tensor]  # from scores [P, G], which groups to keep [P]
-
-_UNSCORED_BATCHES = 20
 _FREE_PADDING = 2**15  # cache positions that are not worth decoding in two batches for
 
 
@@ -42,49 +39,54 @@ class SamplerArgs:
     log_samples: Count = 4  # Responses per training step to write to samples.jsonl.
 
 
+def check_groups_can_differ(group_size: int, sampling: Sampling) -> None:
+    require(group_size > 1, "--group-size 1 leaves nothing to compare; use 2 or more")
+    varied = sampling.temperature > 0 and sampling.top_k != 1
+    require(varied, "--temperature 0 or --top-k 1 makes a group's responses all equal")
+
+
 class Sampler:
-    """Reads `sampling`, `sampler`, `rewards` and `compute` from a script's `Args`."""
+    """Generates and scores, alike on any number of ranks. The script decides what to keep."""
 
     def __init__(
         self,
-        args: Any,
-        inputs: Inputs,
+        args: SamplerArgs,
+        setup: Setup,
         run: Run,
         process_reward: str | None = None,
         step_separator: str = "\n\n",
-        unjudged_score: float = 0.25,
-        respond: Callable[..., _Scored] | None = None,
     ) -> None:
-        """With a `process_reward`, a response to which no reward applies gets `unjudged_score`.
-
-        A `respond` like grpo.py's takes the place of one generation in `sample` and `evaluate`.
-        """
-        self.args: SamplerArgs = args.sampler
-        self.inputs, self.run = inputs, run
-        self._batch_size, self._respond = args.batch_size, respond
-        self.tokenizer = tokenizer = inputs.tokenizer
-        self.sampling: Sampling = replace(args.sampling, stop_ids=tokenizer.stop_ids)
+        assert setup.sampling and setup.rewards, "give Setup the flags of sampling and rewards"
+        self.args, self.inputs, self.run = args, setup, run
+        self.tokenizer = tokenizer = setup.tokenizer
+        self.sampling: Sampling = replace(setup.sampling, stop_ids=tokenizer.stop_ids)
         fits = self.sampling.min_new_tokens <= self.sampling.max_new_tokens
         require(fits, "--min-new-tokens must be at most --max-new-tokens")
         require(all(self.sampling.stop), "--stop cannot be empty text")
         if any("\\n" in text for text in self.sampling.stop):
             notify("--stop holds a backslash and an n. For a line break in bash, write $'\\n'.")
 
-        note_unused(args, inputs.reward_specs)
+        if not any(map(is_server, setup.reward_specs)):
+            why = "without a server in --reward"
+            note_if_set(setup.rewards, why, "reward_timeout", "reward_tries")
 
-        self._steps, self._unjudged_score = None, unjudged_score
+        self._steps, self._rewards, setup.process_reward = None, None, process_reward
         if process_reward:
-            self._steps = StepScorer(process_reward, tokenizer, args.compute, step_separator)
-        self._rewards = None
-        if inputs.reward_specs or not process_reward:
-            self._rewards = Rewards(args.rewards, tokenizer, args.compute, inputs.reward_specs)
-            for dataset in filter(len, (inputs.train, inputs.held_out)):
+            self._steps = StepScorer(process_reward, tokenizer, setup.compute, step_separator)
+        if setup.reward_specs or not process_reward:
+            self._rewards = Rewards(setup.rewards, tokenizer, setup.compute, setup.reward_specs)
+            for dataset in filter(len, (setup.train, setup.held_out)):
                 self._rewards.check(dataset[0])
         elif run.args.patience:
             raise UsageError("--patience goes by the held-out outcome reward; give a --reward")
-        elif getattr(args, "dynamic_sampling", False):
-            raise UsageError("--dynamic-sampling goes by the outcome reward; give a --reward")
         self.reward_models: list[str] = self._rewards.models if self._rewards else []
+
+    def at_temperature(self, temperature: float | None) -> Self:
+        """A sampler like this one, which None leaves at its own temperature."""
+        other = copy.copy(self)
+        if temperature is not None:
+            other.sampling = replace(self.sampling, temperature=temperature)
+        return other
 
     def next_batch(self) -> list[Example]:
         """The next --batch-size training rows."""
@@ -103,92 +105,32 @@ class Sampler:
         stop: Sequence[str] = (),
     ) -> list[Response]:
         """P x G responses, which also end at `stop`. Every rank calls it alike, and gets all."""
-        sampling = self._eval_sampling if self.run.evaluating else self.sampling
-        sampling = replace(sampling, stop=(*sampling.stop, *stop))
+        sampling = replace(self.sampling, stop=(*self.sampling.stop, *stop))
         return self._draw(policy, prompts, group_size, sampling) if prompts else []
 
-    def score(self, examples: list[Example], responses: list[Response], stats: Stats) -> Tensor:
-        """Score and record a group of responses for each example: [P * G], NaN for no score."""
-        scores = self._record(examples, responses, stats)
+    def score(
+        self,
+        examples: list[Example],
+        responses: list[Response],
+        stats: Stats,
+        unjudged: float | None = None,
+    ) -> Tensor:
+        """Score and record a group of responses for each example: [P * G].
+
+        One to which no reward applies gets `unjudged`, or else NaN.
+        """
+        group_size = len(responses) // len(examples)
+        each = [example for example in examples for _ in range(group_size)]
+        scores = self._score(each, responses, stats, unjudged)
+        self._record(responses, scores, stats)
         if not self.run.evaluating:
             self._end_training_batch(scores, stats)
-        return scores
+        return scores.to(responses[0].output.logp.device)
 
     def infer(self, model: Transformer, responses: Sequence[Response]) -> Output:
         """A model's output [n] for the responses, at --temperature and without gradient."""
         budget = self.inputs.compute.micro_batch_tokens
         return infer(model, responses, budget, self.sampling.temperature)
-
-    def sample(
-        self, policy: Transformer, group_size: int, stats: Stats
-    ) -> tuple[list[Response], Tensor]:
-        """`next_batch`, `generate` and `score` in one."""
-        examples = self.next_batch()
-        if self._respond:
-            return self._respond(policy, examples, group_size, self, stats)
-        responses = self.generate(policy, [example.prompt for example in examples], group_size)
-        return responses, self.score(examples, responses, stats)
-
-    def fill(
-        self,
-        draw: Callable[[], _Scored],
-        keep: _Filter,
-        group_size: int,
-        max_draws: int,
-        stats: Stats,
-    ) -> _Scored:
-        """Draw batches until --batch-size groups are kept, and drop the surplus."""
-        kept, kept_scores = list[Response](), []
-        for draws in range(1, max_draws + 1):
-            responses, scores = draw()
-            keeps = keep(scores.view(-1, group_size)).repeat_interleave(group_size)
-            stats.add(no_signal=~keeps)
-            kept += [responses[row] for row in keeps.nonzero()[:, 0]]
-            kept_scores.append(scores[keeps])
-            if len(kept) >= (wanted := self._batch_size * group_size):
-                stats.add(draws=draws)
-                return kept[:wanted], torch.cat(kept_scores)[:wanted]
-        raise UsageError(
-            f"after {max_draws} draws only {len(kept) // group_size} of {self._batch_size} groups "
-            "have scores that differ: the task is too hard or too easy. Raise --max-draws or "
-            "--group-size"
-        )
-
-    def sample_scored(
-        self,
-        policy: Transformer,
-        group_size: int,
-        stats: Stats,
-        keep: _Filter | None = None,
-        max_draws: int = 32,
-    ) -> _Scored:
-        """`sample`, or with `keep` a `fill` of samples, less the responses that have no score.
-
-        If none has one, it takes a new batch.
-        """
-        draw = partial(self.sample, policy, group_size, stats)
-        if keep is not None:
-            draw = partial(self.fill, draw, keep, group_size, max_draws, stats)
-        for _ in range(_UNSCORED_BATCHES):
-            responses, scores = draw()
-            if scored := (~scores.isnan()).nonzero()[:, 0].tolist():
-                return [responses[i] for i in scored], scores[scored]
-        raise UsageError(
-            f"the rewards returned None for all responses of {_UNSCORED_BATCHES} batches in a row; "
-            "give a --reward that applies to these rows"
-        )
-
-    def evaluate(self, policy: Transformer, group_size: int, stats: Stats) -> Tensor:
-        """Respond to every held-out prompt. Returns the scores [rows, G]."""
-        scores = []
-        for examples in self.held_out_batches(group_size):
-            if self._respond:
-                scores.append(self._respond(policy, examples, group_size, self, stats)[1])
-                continue
-            prompts = [example.prompt for example in examples]
-            responses = self._draw(policy, prompts, group_size, self._eval_sampling)
-            scores.append(self._record(examples, responses, stats))
-        return torch.cat(scores).view(-1, group_size)
 
     @phase("reward")
     def score_steps(
@@ -205,12 +147,6 @@ class Sampler:
                 ends = [sum(r.trained[:end]) for end in ends]
             steps.append((ends, logits.to(device)))
         return steps
-
-    @property
-    def _eval_sampling(self) -> Sampling:
-        if self.args.eval_temperature is None:
-            return self.sampling
-        return replace(self.sampling, temperature=self.args.eval_temperature)
 
     def _end_training_batch(self, scores: Tensor, stats: Stats) -> None:
         del stats.samples[self.args.log_samples :]
@@ -233,9 +169,8 @@ class Sampler:
             )
         return responses
 
-    def _record(self, examples: list[Example], responses: list[Response], stats: Stats) -> Tensor:
-        tokenizer, group_size = self.tokenizer, len(responses) // len(examples)
-        scores = self._score([e for e in examples for _ in range(group_size)], responses, stats)
+    def _record(self, responses: list[Response], scores: Tensor, stats: Stats) -> None:
+        tokenizer = self.tokenizer
         stats.count_tokens(responses)
         stats.add(
             entropy=torch.cat([r.output.entropy for r in responses]),
@@ -254,7 +189,6 @@ class Sampler:
             | ({} if r.trained is None else {"trained": r.trained})
             for r, score in zip(responses, scores, strict=True)
         ]
-        return scores.to(responses[0].output.logp.device)
 
     def _generate(
         self, policy: Transformer, prompts: list[list[int]], group_size: int, sampling: Sampling
@@ -281,12 +215,12 @@ class Sampler:
         def share() -> tuple[list[tuple[list[int], bool]], Tensor]:
             skip(run.start)
             mine = prompts[run.start : run.stop]
-            own = self._generate(copy, mine, group_size, sampling) if mine else []
+            own = self._generate(whole, mine, group_size, sampling) if mine else []
             skip(len(prompts) - run.stop)
             outputs = [torch.stack(r.output) for r in own] or [torch.empty(len(Output._fields), 0)]
             return [(r.response, r.stopped) for r in own], torch.cat(outputs, dim=1).cpu()
 
-        with gathered(policy) as copy:
+        with gathered(policy) as whole:
             shares = ranks.each(share)
         written = [response for own, _ in shares for response in own]
         outputs = torch.cat([own for _, own in shares], dim=1).to(policy.device)
@@ -297,15 +231,21 @@ class Sampler:
         ]
 
     @phase("reward")
-    def _score(self, examples: list[Example], responses: list[Response], stats: Stats) -> Tensor:
+    def _score(
+        self,
+        examples: list[Example],
+        responses: list[Response],
+        stats: Stats,
+        unjudged: float | None,
+    ) -> Tensor:
         total, parts = torch.full((len(responses),), torch.nan), {}
         if self._rewards is not None:
             self._rewards.step = self.run.step
             scores = self._rewards(examples, responses)
             total, parts = scores.total, scores.parts
         unscored = total.isnan()
-        if self._steps is not None:
-            total = total.nan_to_num(self._unjudged_score)
+        if unjudged is not None:
+            total = total.nan_to_num(unjudged)
         stats.add(reward=total[~total.isnan()], unscored=unscored)
         stats.add(**{f"reward/{name}": part[~part.isnan()] for name, part in parts.items()})
         return total

@@ -1,4 +1,4 @@
-"""Continue the opening of a review, and be kind. The default task of all scripts but grpo.py.
+"""Continue the opening of a review, and be kind. The default task of most scripts.
 
 The score counts words from two short lists, each word once, so repeating one earns nothing.
 For sft.py, dpo.py and rm.py, each row also has endings made from the same words.
@@ -14,7 +14,6 @@ SETTINGS = {
     "grpo": {"steps": 40, "batch_size": 4, "group_size": 4, "eval_group_size": 1},
     "sft": {"steps": 30, "batch_size": 16, "lr": 5e-5},
     "dpo": {"steps": 30, "batch_size": 8, "lr": 1e-5},
-    "kto": {"steps": 30, "batch_size": 8, "lr": 1e-5},
     "rm": {"steps": 30, "batch_size": 8, "lr": 5e-5},
 }
 

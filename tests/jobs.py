@@ -28,6 +28,7 @@ def sparse(prompts, completion_ids, **kwargs):
 _COMMON = "--eval-split 3 --lr 0.02 --adam-eps 0.01 --batch-size 5 --micro-batch-tokens 50"
 _RL = "--max-new-tokens 6 --log-samples 99 --stop-ids " + " ".join(map(str, range(0, 256, 7)))
 _DATA = {"ppo": "prompts", "grpo": "prompts", "sft": "answers", "dpo": "pairs", "rm": "pairs"}
+_DATA["kto"] = "verdicts"
 
 
 class Jobs:
@@ -45,6 +46,8 @@ class Jobs:
         }.items():
             rows = [{"prompt": f"{i}{text()}:"} | {c: text() for c in columns} for i in range(14)]
             write_lines(folder / f"{name}.jsonl", rows)
+        rows = [{"prompt": f"{i}:", "completion": text(), "label": i % 3 > 0} for i in range(14)]
+        write_lines(folder / "verdicts.jsonl", rows)
         (folder / "score.py").write_text(_REWARD)
         self.alone = functools.cache(self._alone)
 

@@ -14,7 +14,7 @@ ROOT = Path(__file__).resolve().parent.parent
 
 
 def _default_task(script):
-    return "arithmetic" if script == "grpo" else "sentiment"
+    return {"grpo": "arithmetic", "kto": "verdicts"}.get(script, "sentiment")
 
 
 def words(*parts):

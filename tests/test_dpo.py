@@ -14,7 +14,7 @@ from tiny import IM_END, IM_START, make_model
 from torch import tensor
 
 import dpo
-from infra.inputs import Inputs
+from infra.inputs import Setup
 
 TEXTS = [
     ("1+1=", "2", "eleven"),
@@ -137,7 +137,7 @@ def test_precomputing_the_reference_changes_no_result_and_logs_its_time(train, o
 
 
 def test_a_precomputed_reference_is_freed_before_the_policy_loads(train):
-    load_reference, load_policy, alive = Inputs.load_reference, Inputs.load_policy, []
+    load_reference, load_policy, alive = Setup.load_reference, Setup.load_policy, []
 
     def remember(*args):
         model = load_reference(*args)
@@ -149,7 +149,7 @@ def test_a_precomputed_reference_is_freed_before_the_policy_loads(train):
         assert [ref() for ref in alive] == [None]
         return load_policy(*args)
 
-    with mock.patch.multiple(Inputs, load_reference=remember, load_policy=check):
+    with mock.patch.multiple(Setup, load_reference=remember, load_policy=check):
         train("--precompute-ref")
 
 

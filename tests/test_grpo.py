@@ -19,7 +19,7 @@ from torch import tensor
 import grpo
 import ppo
 from data import Sample, pack
-from infra import sampler
+from infra import sampling
 from infra.hf import weights
 
 NAN = math.nan
@@ -329,7 +329,7 @@ def test_in_bfloat16_gspo_takes_its_old_logprobs_from_a_training_pass(train):
 
 
 def test_a_single_update_makes_no_such_pass(train):
-    with mock.patch.object(sampler, "infer", wraps=sampler.infer) as infer:
+    with mock.patch.object(sampling, "infer", wraps=sampling.infer) as infer:
         train("--dtype bfloat16 --ratio sequence --kl-coeff 0")
     assert not infer.called
 

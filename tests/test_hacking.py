@@ -26,7 +26,7 @@ from scripts import ROOT, run, write_lines
 from tiny import IM_END
 
 from generate import Response
-from infra.inputs import Inputs
+from infra.inputs import Setup
 from infra.text.turns import join
 from model import Output
 
@@ -85,7 +85,7 @@ def options(tiny_lm, tmp_path_factory):
 
 def test_simpo_equals_trl_and_loads_no_reference(options, tiny_lm, tmp_path):
     cpo = pytest.importorskip("trl.experimental.cpo")
-    with mock.patch.object(Inputs, "load_reference", side_effect=AssertionError):
+    with mock.patch.object(Setup, "load_reference", side_effect=AssertionError):
         flags = "--steps 1 --beta 2.5 --target-margin 0.7"
         trace = traced("simpo", tmp_path, "--model", *options["simpo"], flags)
     model = load(tiny_lm)

@@ -19,7 +19,7 @@ from scripts import command, evaluations, read_lines, run, steps, write_lines
 from tiny import edit_json, make_model
 
 import ppo
-from infra import sampler
+from infra import sampling
 from infra.hf import weights
 
 STOP, LIMIT, SEPARATOR = ord("."), 8, ","
@@ -452,7 +452,7 @@ def assert_same_training(a, b):
 def test_the_rollout_batch_size_caps_generation_and_changes_nothing(
     train, monkeypatch, size, prompts
 ):
-    flags, counts, original = {"minibatch_size": 4, "eval_data": "{data}"}, [], sampler.generate
+    flags, counts, original = {"minibatch_size": 4, "eval_data": "{data}"}, [], sampling.generate
 
     def spy(model, prompts, sampling, group_size, decode, max_tokens):
         counts.append(len(prompts) * group_size)
@@ -460,7 +460,7 @@ def test_the_rollout_batch_size_caps_generation_and_changes_nothing(
         return original(model, prompts, sampling, group_size, decode, max_tokens)
 
     whole = train(**flags)
-    monkeypatch.setattr(sampler, "generate", spy)
+    monkeypatch.setattr(sampling, "generate", spy)
     split = train(rollout_batch_size=size, micro_batch_tokens=700, **flags)
     assert max(counts) == 2 * prompts
     assert_same_training(whole, split)

@@ -5,11 +5,11 @@ import random
 import re
 
 import pytest
+from infra.rollout_flags import note_unused
 from runs import train  # noqa: F401
 from scripts import flags, run, steps, write_lines
 
-from infra.rollout_flags import note_unused
-from infra.sampler import _chunks
+from infra.sampling import _chunks
 
 
 def test_one_long_prompt_does_not_pad_the_cache_of_all_the_others():

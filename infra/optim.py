@@ -1,4 +1,4 @@
-"""AdamW with its schedule and gradient clipping, for a policy and perhaps a critic."""
+"""AdamW with its schedule and gradient clipping, for a policy and whatever trains beside it."""
 
 import functools
 import math
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from infra.accel.adam import Adam, Rule
 from infra.accel.loss_scale import LossScale
-from infra.dist import dtensors
+from infra.dist import dtensors, own_weights
 from infra.errors import UsageError, notify, require
 from infra.flags import NonNegative, Positive, Size
 
@@ -106,7 +106,7 @@ class Optimizer:
         self.args, self.total_steps = args, total_steps
         if args.warmup >= total_steps > 0:
             notify(f"--warmup outlasts all {total_steps} optimiser steps: --lr is never reached.")
-        self.steps = 0  # begun; `infra.run` reads it to know whether the weights have moved
+        self.steps = 0  # begun; a run reads it to know whether the weights have moved
         self._skips = 0  # in a row
         self._parameters: dict[str, nn.Parameter] = {}
         self._adam = Adam(args.optim_dtype, getattr(policy, "compute", None))
@@ -122,11 +122,31 @@ class Optimizer:
         norm = "grad_norm" if shared else "critic_grad_norm"
         self._add("critic", critic, args.over(self.args, shared), "critic_lr", norm)
 
+    def add(self, name: str, module: nn.Module | nn.Parameter, lr: float | None = None) -> None:
+        """Train a module or parameter of the script's own too, at `lr` or else at --lr.
+
+        It is clipped apart from the policy, and logs `<name>_lr` and `<name>_grad_norm`.
+        """
+        if isinstance(module, Tensor):
+            require(isinstance(module, nn.Parameter), f"{name} must be an nn.Parameter to train")
+            module = nn.ParameterDict({"weight": module})
+        weights = {p for p in module.parameters() if p.requires_grad}
+        require(bool(weights), f"{name} has no weight that requires a gradient")
+        taken = any(key.startswith(f"{name}.") for key in self._parameters)
+        require(not taken, f"the optimiser already trains a {name}; choose another name")
+        new = weights.isdisjoint(self._parameters.values())
+        require(new, f"the optimiser already trains weights of {name}; add each only once")
+        lr = self.args.lr if lr is None else lr
+        require(lr >= 0, f"the learning rate of {name} must be at least 0, not {lr}")
+        args = replace(self.args, lr=lr, min_lr=min(self.args.min_lr, lr))
+        self._add(name, module, args, f"{name}_lr", f"{name}_grad_norm")
+
     def _add(self, owner: str, module: nn.Module, args: OptimArgs, rate: str, norm: str) -> None:
         named = {f"{owner}.{name}": p for name, p in module.named_parameters() if p.requires_grad}
         for name, p in named.items():
             self._adam.check(name, p)
         self._parameters |= named
+        own_weights.sum_gradients(named.values())
         if getattr(module, "compute_dtype", None) == torch.float16:
             self._scale = self._scale or LossScale()
             self._scale.watch(module)

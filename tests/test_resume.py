@@ -17,14 +17,16 @@ from safetensors.torch import load_file, save_file
 from scripts import ROOT, steps
 from tiny import edit_json
 
+import dpo
 import ppo
 from bench.kills import outcome
-from infra import reference
+from infra import row_table
 from infra.errors import UsageError
 from infra.record import checkpoint, checkpoint_parts, terminal
 from infra.record.run_folder import RunFolder
+from infra.record.saver import Saver
 from infra.run import Run
-from infra.sampler import Sampler
+from infra.sampling import Sampler
 
 PPO = "--steps 4 --eval-every 2 --schedule cosine --resume"
 
@@ -143,8 +145,8 @@ def test_a_reference_pass_that_is_cut_short_keeps_its_rows(train, monkeypatch, e
 
     flags = "--steps 2 --precompute-ref --resume --cache-dir"
     whole = train("dpo", "whole", f"{flags} other")
-    monkeypatch.setattr(reference, "_SAVE_SECONDS", 0 if ending == "kill" else 999)
-    before_call(monkeypatch, reference, "micro_batches", 3, end)
+    monkeypatch.setattr(row_table, "_SAVE_SECONDS", 0 if ending == "kill" else 999)
+    before_call(monkeypatch, dpo, "micro_batches", 3, end)
     train.fails("dpo", "run", f"{flags} cache", status=143)
     assert known_rows() == 4
     assert outcome(train("dpo", "run", f"{flags} cache")) == outcome(whole)
@@ -156,7 +158,7 @@ def test_a_reference_pass_that_is_cut_short_keeps_its_rows(train, monkeypatch, e
 def test_extending_a_run_moves_its_old_end_to_the_exports(train, monkeypatch, flags, step):
     flags += " --resume --upload-to copy"
     old = contents(train("sft", "run", f"--steps 2 {flags}") / "final")
-    before_call(monkeypatch, Run, "_save", 1, raising(OSError(errno.ENOSPC, "full")))
+    before_call(monkeypatch, Saver, "save", 1, raising(OSError(errno.ENOSPC, "full")))
     train.fails("sft", "run", f"--steps 3 {flags}")
     for place in (Path("run"), Path("copy")):
         assert not (place / "final").exists() and contents(place / f"exports/step-{step:06}") == old
@@ -167,7 +169,7 @@ MOMENTS = {
     "rollout": (ppo, "gae", 2, 1),
     "update, before the weights move": (ppo, "policy_loss", 5, 1),
     "update, after they moved": (ppo, "policy_loss", 6, 2),
-    "evaluation": (Sampler, "evaluate", 2, 2),
+    "evaluation": (Sampler, "held_out_batches", 2, 2),
 }
 
 
@@ -294,7 +296,9 @@ def test_a_failed_last_checkpoint_leaves_the_model_under_its_own_step(train, mon
 def test_the_model_outlasts_a_failed_last_checkpoint_and_a_failed_evaluation(train, monkeypatch):
     expected = (train("ppo", "whole", "--steps 1") / "final/model.safetensors").read_bytes()
     monkeypatch.setattr(torch, "save", raising(OSError(errno.ENOSPC, "full")))
-    before_call(monkeypatch, Sampler, "evaluate", 2, raising(UsageError("the judge is away")))
+    before_call(
+        monkeypatch, Sampler, "held_out_batches", 2, raising(UsageError("the judge is away"))
+    )
     assert "the judge is away" in train.fails("ppo", "run", "--steps 1")
     assert Path("run/exports/step-000001/model.safetensors").read_bytes() == expected
     assert not Path("run/final").exists()

@@ -20,7 +20,7 @@ from torch.distributed.fsdp import (
 )
 
 from data import Batch
-from infra.dist import tensor_parallel
+from infra.dist import own_weights, tensor_parallel
 from infra.dist.matrices import is_matrix
 from infra.dist.rank_batches import RankBatch, padded
 from infra.dist.ranks import world
@@ -72,7 +72,7 @@ def shard(
     if sequence_parallel:
         model.register_forward_pre_hook(functools.partial(_pad_tokens, tp), with_kwargs=True)
     # Until replicas add up their gradients, FSDP keeps them on the GPU, offloaded or not.
-    gradients = _Gradients(mesh, _matrices(model), defer=replicas > 1 and not offload)
+    gradients = _Gradients(mesh, model, defer=replicas > 1 and not offload)
     model.register_forward_hook(gradients.watch, with_kwargs=True)
     return model
 
@@ -108,12 +108,14 @@ def _fully_shard(model: Transformer, mesh: DeviceMesh, offload: bool) -> None:
 class _Gradients:
     """Makes each backward pass count once, and sums the small weights' gradients at its end."""
 
-    def __init__(self, mesh: DeviceMesh, matrices: set[str], defer: bool) -> None:
-        self._mesh, self._matrices, self._defer = mesh, matrices, defer
+    def __init__(self, mesh: DeviceMesh, model: Transformer, defer: bool) -> None:
+        self._mesh, self._matrices, self._defer = mesh, _matrices(model), defer
+        self._born_with = {name for name, _ in model.named_parameters()}
         self._in_backward = False
 
     def watch(self, model: Transformer, args: Any, kwargs: Any, output: Output) -> None:
         batch = args[0] if args else kwargs["batch"]
+        own_weights.leave_to_model(model, self._born_with, output)
         for x in output:
             if x.requires_grad:
                 x.register_hook(functools.partial(self._enter, model, batch))
@@ -123,6 +125,7 @@ class _Gradients:
         dealt = isinstance(batch, RankBatch)
         if not dealt and replicas * shards > 1:
             _note_repeated_work()
+        own_weights.enter_backward(dealt)
         if not self._in_backward:
             self._in_backward = True
             if self._defer and isinstance(model, FSDPModule):  # between nodes, once per step
@@ -130,6 +133,7 @@ class _Gradients:
                 model.set_requires_all_reduce(not wait)
                 (world.unsummed.add if wait else world.unsummed.discard)(id(model))
             small = [p for p in _small_weights(model, self._matrices) if p.requires_grad]
+            small = [p for p in small if not own_weights.is_own(p)]
             finish = functools.partial(self._finish, small, [p.grad for p in small])
             for p in small:
                 p.grad = None

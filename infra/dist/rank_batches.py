@@ -50,10 +50,14 @@ def micro_batches(
         return
     tp = world.layout.tp  # that many neighbours run each batch together
     passes = deal(samples, max_tokens, world.size // tp, rows, shift, together)
-    for number, hands in enumerate(passes, start=1):
-        mine = hands[world.rank // tp]
-        batch = pack(samples, device, mine, shift)
-        yield RankBatch(**vars(batch if mine else padded(batch, 2)), last=number == len(passes))
+    world.dealing += 1
+    try:
+        for number, hands in enumerate(passes, start=1):
+            mine = hands[world.rank // tp]
+            batch = pack(samples, device, mine, shift)
+            yield RankBatch(**vars(batch if mine else padded(batch, 2)), last=number == len(passes))
+    finally:
+        world.dealing -= 1
 
 
 def infer(

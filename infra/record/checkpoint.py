@@ -15,6 +15,7 @@ from infra.errors import UsageError
 
 FORMAT_VERSION = 1
 STATE_FILE = "state.json"
+DTYPES = "float64 float32 bfloat16 float16 int64 int32 int16 int8 uint8 bool".split()
 
 
 class NotWritten(UsageError):
@@ -99,7 +100,7 @@ class _IndexUnpickler(pickle.Unpickler):
     """torch keeps a checkpoint's index as a pickle. Allow only what describes plain tensors."""
 
     _ALLOWED = {
-        "torch": {"Size", "float32", "float64", "bfloat16", "float16", "int64", "uint8"},
+        "torch": {"Size", *DTYPES},
         "torch.serialization": {"_get_layout"},
         "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
         "torch.distributed.checkpoint.metadata": {

@@ -1,0 +1,186 @@
+"""What a script gives to `run.resumable`: its optimisers, their weights, and values of its own."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from infra.dist import dtensors, own_weights, ranks
+from infra.errors import UsageError, notify, require
+from infra.record import checkpoint
+from infra.record.values import Decoder, Encoder
+from model import Transformer
+
+_COPY_BYTES = 2**24  # a value up to this size is copied before each turn; a larger one is watched
+
+
+@runtime_checkable
+class _Ours(Protocol):
+    """`infra.optim.Optimizer`."""
+
+    steps: int
+
+    def tensors(self) -> dict[str, Tensor]: ...
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+@dataclass
+class Snapshot:
+    """The state at one moment, but for the trained weights and our optimisers' tensors."""
+
+    json: dict[str, Any]
+    tensors: dict[str, Tensor]
+    versions: list[tuple[Tensor, int]]  # of the tensors that are not copies
+    optimizer_steps: int
+
+
+class ScriptState:
+    def __init__(self, model: Transformer, optimizer: Any, values: dict[str, Any]) -> None:
+        first, *others = optimizer if isinstance(optimizer, tuple | list) else [optimizer]
+        require(
+            isinstance(first, _Ours | torch.optim.Optimizer),
+            f"run.resumable needs an optimiser after the model, not a {type(first).__name__}; "
+            "give it an infra.optim.Optimizer, one of torch.optim, or a tuple of them",
+        )
+        given = {"optimizer": first} | {f"optimizer-{i}": x for i, x in enumerate(others, 2)}
+        given |= values
+        self._model = model
+        self._ours = {k: x for k, x in given.items() if isinstance(x, _Ours)}
+        self._values = {k: x for k, x in given.items() if k not in self._ours}
+        self._torch = {k: x for k, x in given.items() if isinstance(x, torch.optim.Optimizer)}
+        self._torch_steps = 0  # begun
+        self._warned = False
+        self._fixed: dict[str, str] | None = None  # as at the start, which a resume has to fill
+        self._check_float16()
+        self.snapshot()
+
+    def _check_float16(self) -> None:
+        trained = {id(p) for p in self._torch_weights().values()}
+        require(
+            self._model.compute_dtype != torch.float16
+            or trained.isdisjoint(map(id, self._model.parameters())),
+            "float16 needs the loss scale of infra.optim.Optimizer, and a torch optimiser has "
+            "none; use --dtype float32 or bfloat16",
+        )
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """See every step of a torch optimiser, and have the ranks add up what it is given."""
+        own_weights.sum_gradients(self._torch_weights().values())
+        with register_optimizer_step_pre_hook(self._before_step):
+            yield
+
+    def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        if optimizer in self._torch.values():
+            self._torch_steps += 1
+        elif not self._warned:
+            self._warned = True
+            notify(
+                f"Warning: run.resumable was not given the {type(optimizer).__name__} that has "
+                "just stepped, so checkpoints lack its state, and ranks may drift apart."
+            )
+
+    def snapshot(self) -> Snapshot:
+        """Refuses what could not be saved, or could not be restored."""
+        encoder = Encoder(self._model.device)
+        objects = {name: optimizer.state_dict() for name, optimizer in self._ours.items()}
+        tensors: dict[str, Tensor] = {}
+        versions = []
+        for name, value in self._values.items():
+            objects[name] = encoder.entry(value, f"state.{name}")
+            own, encoder.tensors = encoder.tensors, {}
+            if name not in self._torch and sum(x.nbytes for x in own.values()) <= _COPY_BYTES:
+                own = {path: x.clone() for path, x in own.items()}
+            else:
+                versions += [(x, x._version) for x in own.values() if not x.is_inference()]
+            tensors |= own
+        self._check_restorable(encoder, tensors)
+        json = {"optimizer": objects.pop("optimizer"), "objects": objects}
+        return Snapshot(json, tensors, versions, self._optimizer_steps())
+
+    def _check_restorable(self, encoder: Encoder, tensors: dict[str, Tensor]) -> None:
+        for path, x in encoder.stateful.items():
+            require(
+                not isinstance(x, _Ours | torch.optim.Optimizer) or x in self._torch.values(),
+                f"{path} is an optimiser; give it to run.resumable as a keyword of its own",
+            )
+        self._fixed = encoder.fixed if self._fixed is None else self._fixed
+        lazy = tuple(f"state.{name}()" for name in self._torch)
+        for path, what in encoder.fixed.items():
+            require(
+                self._fixed.get(path) == what or path.startswith(lazy),
+                f"{path} has become a {what}, which --resume can fill but not make; "
+                "create it before run.resumable",
+            )
+        for optimizer in self._torch.values():
+            for p, state in optimizer.state.items():
+                require(
+                    all(x.shape == p.shape for x in state.values() if dtensors.is_sharded(x)),
+                    f"{type(optimizer).__name__} keeps sharded state of another shape than its "
+                    "weight, which --resume cannot restore; use another optimiser under torchrun",
+                )
+        if self._values and ranks.world.size > 1:
+            shapes = {path: x.shape for path, x in tensors.items()}
+            fix = "a checkpoint holds one copy, so keep it alike on all ranks"
+            ranks.require_same(shapes | {"the number of saved tensors": len(shapes)}, fix)
+
+    def still_as(self, snapshot: Snapshot) -> bool:
+        """Whether that moment can still be saved: nothing that it did not copy has moved."""
+        unchanged = all(x._version == version for x, version in snapshot.versions)
+        return unchanged and self._optimizer_steps() == snapshot.optimizer_steps
+
+    def _optimizer_steps(self) -> int:
+        return self._torch_steps + sum(optimizer.steps for optimizer in self._ours.values())
+
+    def trained_tensors(self) -> dict[str, Tensor]:
+        """What a snapshot leaves out: to save, or to load into."""
+        tensors = {name: p.detach() for name, p in self._torch_weights().items()}
+        for name, optimizer in self._ours.items():
+            prefix = "" if name == "optimizer" else f"{name}:"
+            tensors |= {prefix + key: x for key, x in optimizer.tensors().items()}
+        return tensors
+
+    def _torch_weights(self) -> dict[str, Tensor]:
+        names = {id(p): f"policy.{name}" for name, p in self._model.named_parameters()}
+        weights = {}
+        for owner, optimizer in self._torch.items():
+            own = (p for group in optimizer.param_groups for p in group["params"])
+            weights |= {
+                names.get(id(p), f"{owner}:{i}"): p for i, p in enumerate(own) if p.requires_grad
+            }
+        return weights
+
+    def load(self, folder: Path, json: dict[str, Any]) -> None:
+        saved = json["objects"] | {"optimizer": json["optimizer"]}
+        decoder = Decoder(self._model.device)
+        with _must_fit(folder):
+            for name, value in self._values.items():
+                tree = None if isinstance(value, Tensor) else saved[name]
+                decoder.entry(tree, value, f"state.{name}")
+            for name, optimizer in self._ours.items():
+                optimizer.load_state_dict(saved[name])
+        checkpoint.load_into(folder, self.trained_tensors() | decoder.tensors)
+        with _must_fit(folder):
+            decoder.finish()
+        if unused := sorted(saved.keys() - self._values.keys() - self._ours.keys()):
+            notify(
+                f"Warning: {folder} holds {', '.join(unused)}, which the script no longer keeps."
+            )
+
+
+@contextmanager
+def _must_fit(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise UsageError(
+            f"{folder} does not fit what the script gives to run.resumable ({cause}); "
+            "undo that edit, or start a new run in another --out-dir"
+        ) from error

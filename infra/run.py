@@ -90,7 +90,7 @@ class Run:
         self._progress = Progress()
         self._setup_seconds: float | None = None
         self._signal: int | None = None
-        self._in_turn = False
+        self._in_turn, self._began = False, 0.0
         self._stopping = EarlyStopping(self.folder.path, self.args.patience, self.args.min_delta)
         self._profiler = Profiler(self.folder.path / "trace.json")
         if args.compute.torch_device.index is not None:
@@ -214,13 +214,13 @@ class Run:
             self._begin_turn()
         if seed is not None:
             rng.seed_everything(seed % 2**32)
-        self.evaluating, began = True, time.perf_counter()
+        step_began = self._began
+        self.evaluating, self._began = True, time.perf_counter()
         try:
             yield stats
             if self._in_turn:  # else the script has logged it
-                self._in_turn = False
-                self._log_evaluation(stats, time.perf_counter() - began)
-            self._in_turn = in_step
+                self.log(stats)
+            self._in_turn, self._began = in_step, step_began
         finally:
             self.evaluating = False
             rng.set_state(generators)
@@ -283,7 +283,7 @@ class Run:
         self._profiler.end_step()
         if _every(args.export_every, p.step):
             saver.export_step()
-        overdue = 0 < args.save_minutes * 60 <= ranks.gather(time.monotonic() - saver.saved_at)[0]
+        overdue = 0 < args.save_minutes * 60 <= saver.seconds_unsaved()
         if p.step == self._inputs.steps:
             saver.save_last()
         elif overdue or _every(args.save_every, p.step):

@@ -127,6 +127,12 @@ def test_sgd_resumes_with_its_momentum(train, folder):
     assert_resumes_exactly("sft")
 
 
+def test_weights_that_are_unfrozen_on_the_way_resume(train):
+    step = "optimizer.step(), optimizer.zero_grad()\npolicy.layers.requires_grad_(run.step == 0)"
+    fork("sft.py", f"{SGD}\npolicy.layers.requires_grad_(False)", lines={STEP: step})
+    assert_resumes_exactly("sft")
+
+
 @BOTH
 @pytest.mark.parametrize("given", ["(muon, optimizer, schedule)", "optimizer, m=muon, s=schedule"])
 def test_muon_with_adamw_and_a_scheduler_resumes(train, folder, given):

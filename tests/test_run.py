@@ -1,5 +1,4 @@
 # ruff: noqa: F811
-import itertools
 import json
 import re
 import shutil
@@ -78,8 +77,8 @@ def test_save_minutes_counts_from_the_last_save(train, monkeypatch):
         return step(self)
 
     monkeypatch.setattr(Optimizer, "step", a_minute_long)
-    clock = {"monotonic": lambda: 60 * minutes[0], "perf_counter": itertools.count().__next__}
-    monkeypatch.setattr(infra.run, "time", type("Clock", (), clock))
+    clock = type("Clock", (), {"monotonic": lambda: 60 * minutes[0]})
+    monkeypatch.setattr("infra.record.saver.time", clock)
     assert saved(train("sft", "run", "--steps 7 --save-minutes 2.5 --keep 9")) == [3, 6, 7]
     assert saved(train("sft", "off", "--steps 3 --save-minutes 0 --keep 9")) == [3]
 

@@ -101,6 +101,10 @@ class Saver:
         self.upload()
         self.saved_at = time.monotonic()
 
+    def seconds_unsaved(self) -> float:
+        """By rank 0's clock, so that all ranks save together."""
+        return ranks.gather(time.monotonic() - self.saved_at)[0]
+
     def _sync_logs(self) -> str | None:
         """Why it failed, if it did. NFS may report a full disk only here."""
         try:

@@ -55,13 +55,14 @@ class ScriptState:
         self._values = {k: x for k, x in given.items() if k not in self._ours}
         self._torch = {k: x for k, x in given.items() if isinstance(x, torch.optim.Optimizer)}
         self._torch_steps = 0  # begun
+        self._torch_trained: set[str] = set()  # weights that they may have moved; not frozen ones
         self._warned = False
         self._fixed: dict[str, str] | None = None  # as at the start, which a resume has to fill
         self._check_float16()
         self.snapshot()
 
     def _check_float16(self) -> None:
-        trained = {id(p) for p in self._torch_weights().values()}
+        trained = {id(p) for p in self._torch_weights().values() if p.requires_grad}
         require(
             self._model.compute_dtype != torch.float16
             or trained.isdisjoint(map(id, self._model.parameters())),
@@ -79,6 +80,7 @@ class ScriptState:
     def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         if optimizer in self._torch.values():
             self._torch_steps += 1
+            self._torch_trained |= {k for k, p in self._torch_weights().items() if p.requires_grad}
         elif not self._warned:
             self._warned = True
             notify(
@@ -101,7 +103,8 @@ class ScriptState:
                 versions += [(x, x._version) for x in own.values() if not x.is_inference()]
             tensors |= own
         self._check_restorable(encoder, tensors)
-        json = {"optimizer": objects.pop("optimizer"), "objects": objects}
+        json: dict[str, Any] = {"optimizer": objects.pop("optimizer"), "objects": objects}
+        json["torch_trained"] = sorted(self._torch_trained)
         return Snapshot(json, tensors, versions, self._optimizer_steps())
 
     def _check_restorable(self, encoder: Encoder, tensors: dict[str, Tensor]) -> None:
@@ -140,7 +143,8 @@ class ScriptState:
 
     def trained_tensors(self) -> dict[str, Tensor]:
         """What a snapshot leaves out: to save, or to load into."""
-        tensors = {name: p.detach() for name, p in self._torch_weights().items()}
+        weights = self._torch_weights()
+        tensors = {name: weights[name].detach() for name in sorted(self._torch_trained)}
         for name, optimizer in self._ours.items():
             prefix = "" if name == "optimizer" else f"{name}:"
             tensors |= {prefix + key: x for key, x in optimizer.tensors().items()}
@@ -148,12 +152,10 @@ class ScriptState:
 
     def _torch_weights(self) -> dict[str, Tensor]:
         names = {id(p): f"policy.{name}" for name, p in self._model.named_parameters()}
-        weights = {}
+        weights: dict[str, Tensor] = {}
         for owner, optimizer in self._torch.items():
             own = (p for group in optimizer.param_groups for p in group["params"])
-            weights |= {
-                names.get(id(p), f"{owner}:{i}"): p for i, p in enumerate(own) if p.requires_grad
-            }
+            weights |= {names.get(id(p), f"{owner}:{i}"): p for i, p in enumerate(own)}
         return weights
 
     def load(self, folder: Path, json: dict[str, Any]) -> None:
@@ -165,7 +167,9 @@ class ScriptState:
                 decoder.entry(tree, value, f"state.{name}")
             for name, optimizer in self._ours.items():
                 optimizer.load_state_dict(saved[name])
-        checkpoint.load_into(folder, self.trained_tensors() | decoder.tensors)
+            self._torch_trained = set(json.get("torch_trained", ()))
+            tensors = self.trained_tensors() | decoder.tensors
+        checkpoint.load_into(folder, tensors)
         with _must_fit(folder):
             decoder.finish()
         if unused := sorted(saved.keys() - self._values.keys() - self._ours.keys()):

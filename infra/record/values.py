@@ -265,6 +265,7 @@ def _find_class(name: str, module: str, saved: frozenset[str]) -> Any:
 
 
 def _subclasses(cls: type) -> Iterator[type]:
-    for child in type.__subclasses__(cls):
+    children: list[type] = type.__subclasses__(cls)
+    for child in children:
         yield child
         yield from _subclasses(child)

@@ -1,0 +1,1 @@
+"""Several processes: ranks, their shares of a batch, FSDP and tensor parallelism."""

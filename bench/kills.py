@@ -40,6 +40,7 @@ FLAGS = {
     "--minibatch-size 1 --schedule cosine --warmup 2 --save-every 2",
     "grpo": f"{_RL} --group-size 2 --dynamic-sampling --schedule linear --save-every 1 --keep 1",
     "dpo": "--batch-size 3 --epochs 3 --eval-every 3 --save-every 2 --export-every 4",
+    "kto": "--batch-size 3 --epochs 3 --eval-every 3 --save-every 2",
     "sft": "--batch-size 2 --steps 30 --eval-every 2 --patience 2 --min-delta 0.2 --save-every 3",
     "rm": "--batch-size 4 --epochs 4 --schedule cosine --eval-every 2 --patience 9 --save-every 1",
 }
@@ -79,6 +80,7 @@ def make_inputs(folder: Path) -> None:
         "prompts": lambda i: {},
         "answers": lambda i: {"completion": f" {2 * i}"},
         "pairs": lambda i: {"chosen": f" {2 * i}", "rejected": f" {i * i + 3}?"},
+        "verdicts": lambda i: {"completion": f" {2 * i + i % 2}", "label": i % 2 == 0},
     }.items():
         rows = [json.dumps({"prompt": f"{i} + {i} ="} | row(i)) for i in range(10)]
         (folder / f"{name}.jsonl").write_text("\n".join(rows))
@@ -88,7 +90,8 @@ def make_inputs(folder: Path) -> None:
 
 def inputs(script: str, folder: Path) -> list[str]:
     """The flags that train `script` on what `make_inputs` wrote: 8 rows, and 2 held out."""
-    data = {"ppo": "prompts", "grpo": "prompts", "sft": "answers"}.get(script, "pairs")
+    kinds = {"ppo": "prompts", "grpo": "prompts", "sft": "answers", "kto": "verdicts"}
+    data = kinds.get(script, "pairs")
     reward = ["--reward", f"{folder}/noisy.py"] if data == "prompts" else []
     paths = ["--model", f"{folder}/base/final", "--data", f"{folder}/{data}.jsonl", *reward]
     return [*paths, "--eval-split", "2", "--lr", "0.01", "--device", "cpu"]

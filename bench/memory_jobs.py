@@ -26,7 +26,7 @@ from infra.run import Run
 
 @dataclass(frozen=True)
 class Job:
-    script: Literal["ppo", "grpo", "dpo", "sft", "rm"] = "grpo"
+    script: Literal["ppo", "grpo", "dpo", "kto", "sft", "rm"] = "grpo"
     flags: tyro.conf.Suppress[str] = ""  # the script's own
     # smollm2-135m, qwen-1.5b, mistral-7b, llama-8b, qwen-7b, or any model with a config.json.
     model: str = "smollm2-135m"
@@ -109,11 +109,13 @@ def _write_inputs(job: Job, folder: Path) -> list[str]:
 
 
 def _write_rows(job: Job, file: Path, count: int) -> None:
-    answers = {"sft": ["completion"], "ppo": [], "grpo": []}.get(job.script, ["chosen", "rejected"])
+    kinds = {"sft": ["completion"], "kto": ["completion"], "ppo": [], "grpo": []}
+    answers = kinds.get(job.script, ["chosen", "rejected"])
     lengths = {"prompt": job.prompt_len} | dict.fromkeys(answers, job.response_len - 1)  # and </s>
     letters = partial(random.Random(0).choices, string.ascii_letters)
     rows = ({key: "".join(letters(k=n)) for key, n in lengths.items()} for _ in range(count))
-    file.write_text("\n".join(map(json.dumps, rows)))
+    label = {"label": True} if job.script == "kto" else {}
+    file.write_text("\n".join(json.dumps(row | label) for row in rows))
 
 
 def _stored(device: torch.device, name: str) -> dict[str, Any]:

@@ -41,6 +41,7 @@ MODULES |= {
 
 # By the module that they have left: new home -> names.
 NAMES = {
+    "kernels.int8": {"kernels.select": "select_int8"},
     "infra.inputs": {"infra.retired.inputs": "Inputs"},
     "model": {
         "generate": "KVCache Response Sampling completes generate next_tokens sampling_probs"

@@ -9,6 +9,7 @@ import torch
 
 from kernels.chips import before_ampere
 from kernels.decode import DecodeAttention, Layout, torch_decode
+from kernels.int8 import Int8Product, torch_int8
 from kernels.logprobs import FusedLogprobs, torch_logprobs
 
 Choice = Literal["auto", "triton", "torch"]
@@ -60,6 +61,32 @@ def select_decode(
         return triton_decode
 
     return _select(choice, device, checked, warn) or torch_decode
+
+
+@functools.cache
+def select_int8(
+    choice: Choice, device: torch.device, dtype: torch.dtype, warn: Callable[[str], None]
+) -> Int8Product:
+    """As `select_logprobs`, for the int8 product."""
+    if choice == "auto" and before_ampere(device):
+        return torch_int8
+
+    def checked() -> Int8Product:
+        _load_triton(device, dtype)
+        from kernels.int8_triton import triton_int8
+
+        generator = torch.Generator().manual_seed(0)
+        x = torch.randn(70, 272, generator=generator).to(device, dtype)
+        weight = torch.randint(-127, 128, (80, 272), generator=generator).to(device, torch.int8)
+        scale = torch.rand(80, 1, generator=generator).to(device, dtype)
+
+        def results(product: Int8Product) -> dict[str, torch.Tensor]:
+            return {f"int8 product of {n} rows": product(x[:n], weight, scale) for n in (3, 70)}
+
+        compare("Triton", results, triton_int8, torch_int8)
+        return triton_int8
+
+    return _select(choice, device, checked, warn) or torch_int8
 
 
 def compare(

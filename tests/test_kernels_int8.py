@@ -8,7 +8,8 @@ import pytest
 import torch
 from test_kernels_logprobs import DEVICE, HAS_TRITON, INTERPRETED, TRITON_RUNS_HERE
 
-from kernels.int8 import cpu_int8, select_int8, torch_int8
+from kernels.int8 import cpu_int8, torch_int8
+from kernels.select import select_int8
 
 DTYPES = [torch.float32] + [torch.bfloat16] * (not INTERPRETED)
 

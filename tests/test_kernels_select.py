@@ -9,9 +9,9 @@ import torch
 
 from kernels import select
 from kernels.decode import torch_decode
-from kernels.int8 import select_int8, torch_int8
+from kernels.int8 import torch_int8
 from kernels.logprobs import torch_logprobs
-from kernels.select import KernelUnavailable, select_logprobs
+from kernels.select import KernelUnavailable, select_int8, select_logprobs
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 

@@ -3,18 +3,32 @@
 import ast
 import functools
 import importlib.util
+import os
+import pickle
 import re
 import runpy
+import subprocess
 import sys
 import tarfile
 from pathlib import Path
 
 import pytest
 import torch
+from infra.sampler import Sampler
+from launcher import spawn
 from released import flags, signature
 from released_runs import RUNS
 from safetensors.torch import load_file
-from scripts import read_lines, run, steps
+from scripts import ROOT, read_lines, run, steps
+from scripts import flags as parsed
+
+import ppo
+from generate import Sampling
+from infra.accel.lora import Lora
+from infra.inputs import Inputs
+from infra.moved import MODULES
+from infra.run import Run
+from infra.stats import Stats
 
 LINES = (Path(__file__).parent / "released.txt").read_text().split("\n")
 NAMES = [found.groups() for line in LINES if (found := re.fullmatch(r"(\S+?):([\w.]+)(.*)", line))]
@@ -168,3 +182,39 @@ def test_a_released_checkpoint_resumes_to_the_released_model(script, runner, las
 def test_a_released_export_trains_on(script, last_release):
     run("sft", f"--config sft/config.json --model {script}/released-final --out-dir on --steps 1")
     assert steps(Path("on"))[0]["grad_norm"] > 0
+
+
+def test_an_old_path_gives_the_very_same_module_and_its_pickles_load():
+    for old, new in MODULES.items():
+        assert importlib.import_module(old) is importlib.import_module(new), old
+    assert pickle.loads(b"cinfra.lora\nLora\n.") is Lora
+    assert pickle.loads(b"cmodel\nSampling\n.") is Sampling
+
+
+def test_old_names_resolve_in_a_process_that_never_imported_infra():
+    for line in ("from model import generate", "from kernels.kv_store import KVStore"):
+        subprocess.run([sys.executable, "-c", line], cwd=ROOT, check=True)
+
+
+@pytest.mark.parametrize("script", RUNS)
+def test_a_released_fork_trains_as_it_did_on_two_ranks(script, last_release):
+    words = f"--config {script}/config.json --out-dir again"
+    spawn(2, run_fork_in, Path.cwd(), script, words).succeeded()
+    assert_same_steps(steps(Path("again")), steps(Path(script)))
+
+
+def run_fork_in(folder, script, words):
+    os.chdir(folder)
+    run_fork(script, words)
+
+
+def test_todays_ppo_rollout_honours_a_released_samplers_callback(last_release):
+    def respond(policy, examples, group_size, sampler, stats):
+        responses = sampler.generate(policy, [[1, 2, 3]] * len(examples), group_size)
+        return responses, sampler.score(examples, responses, stats)
+
+    args = parsed("ppo", "--config ppo/config.json --out-dir again")
+    inputs = Inputs(args, started := Run(args), "prompts", reserve=4)
+    sampler, policy = Sampler(args, inputs, started, respond=respond), inputs.load_policy()
+    r = ppo.rollout(policy, policy, None, sampler, ppo.State(0.0), args, Stats())
+    assert [response.prompt for response in r.responses] == [[1, 2, 3]] * 4

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from infra.errors import UsageError, notify_once
-from kernels.int8 import Int8Product, cpu_int8, select_int8, torch_int8
-from kernels.select import Choice, KernelUnavailable
+from kernels.int8 import Int8Product, cpu_int8, torch_int8
+from kernels.select import Choice, KernelUnavailable, select_int8
 from model import Transformer
 
 

@@ -351,17 +351,22 @@ def optimizer_steps(args: Args, steps: int) -> int:
     return steps * args.update_epochs * math.ceil(responses / (args.minibatch_size or responses))
 
 
-def main(args: Args) -> None:
-    run, responses = Run(args), args.batch_size * args.group_size
-    flags = args.models, args.compute, args.data, args.batch_size
-    setup = Setup(run, *flags, "prompts", args.sampling, args.rewards)
-    sampler = Sampler(args.sampler, setup, run)
-    setup.check_models(bool(args.kl_coeff) and (args.ref_model or True))
+def check_flags(setup: Setup, args: Args) -> None:
+    """What depends on the data or the rewards, and the flags that are set in vain."""
+    setup.check_models(args.kl_coeff > 0, args.ref_model)
+    responses = args.batch_size * args.group_size
     minibatch = min(responses, args.minibatch_size or responses)
     setup.check_one_pass(args.optim, minibatch, "--minibatch-size")
     if optimizer_steps(args, 1) == 1:
         why = "with one optimiser step per rollout; raise --update-epochs or lower --minibatch-size"
         note_if_set(args, why, "clip", "clip_high")
+
+
+def main(args: Args) -> None:
+    run, flags = Run(args), (args.models, args.compute, args.data, args.batch_size)
+    setup = Setup(run, *flags, "prompts", args.sampling, args.rewards)
+    sampler = Sampler(args.sampler, setup, run)
+    check_flags(setup, args)
 
     reference = setup.load_reference(args.ref_model) if args.kl_coeff and setup.steps else None
     policy = setup.load_policy()

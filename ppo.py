@@ -437,13 +437,10 @@ def optimizer_steps(args: Args, steps: int) -> int:
     return steps * args.update_epochs * math.ceil(responses / (args.minibatch_size or responses))
 
 
-def main(args: Args) -> None:
-    run, responses = Run(args), args.batch_size * args.group_size
-    flags = args.models, args.compute, args.data, args.batch_size
-    setup = Setup(run, *flags, "prompts", args.sampling, args.rewards)
-    sampler = Sampler(args.sampler, setup, run, args.process_reward, args.step_separator)
-    critic_name = setup.check_critic(args.critic, sampler.reward_models)
-    setup.check_models(bool(args.kl_coeff) and (args.ref_model or True), critic_name is not None)
+def check_flags(setup: Setup, args: Args) -> None:
+    """What depends on the data or the rewards, and the flags that are set in vain."""
+    setup.check_models(args.kl_coeff > 0, args.ref_model, critic=args.critic != "shared")
+    responses = args.batch_size * args.group_size
     minibatch = min(responses, args.minibatch_size or responses)
     setup.check_one_pass(args.optim, minibatch, "--minibatch-size")
     if optimizer_steps(args, 1) == 1:
@@ -453,6 +450,14 @@ def main(args: Args) -> None:
         note_if_set(args, "without --process-reward", "step_separator")
     judged = bool(setup.reward_specs) or not args.dynamic_sampling
     require(judged, "--dynamic-sampling goes by the outcome reward; give a --reward")
+
+
+def main(args: Args) -> None:
+    run, flags = Run(args), (args.models, args.compute, args.data, args.batch_size)
+    setup = Setup(run, *flags, "prompts", args.sampling, args.rewards)
+    sampler = Sampler(args.sampler, setup, run, args.process_reward, args.step_separator)
+    critic_name = setup.check_critic(args.critic, sampler.reward_models)
+    check_flags(setup, args)
 
     reference = setup.load_reference(args.ref_model) if args.kl_coeff and setup.steps else None
     policy = setup.load_policy()

@@ -31,6 +31,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from tqdm import tqdm
 
 from infra.cli import launch
+from infra.record.saver import Saver
 from infra.run import Run
 
 _KILLS_PER_RUN = 3
@@ -152,8 +153,10 @@ def _run_counting(script: str, argv: list[str], saves_only: bool, kill_at: int =
         return wrapper
 
     with ExitStack() as stack:
-        for name in ("_save", "_export") if saves_only else ("unfinished",):
-            stack.enter_context(mock.patch.object(Run, name, counted(getattr(Run, name))))
+        for owner, name in (
+            ((Saver, "save"), (Saver, "export")) if saves_only else ((Run, "steps"),)
+        ):
+            stack.enter_context(mock.patch.object(owner, name, counted(getattr(owner, name))))
         stack.callback(sys.setprofile, None)
         _run(script, argv)
     return count
@@ -207,7 +210,7 @@ def _trial(script: str, kills: int, folder: Path, rng: random.Random) -> tuple[i
 def main(kills: int = 60, seed: int = 0) -> None:
     """
     Args:
-        kills: Kills in all, shared among the five scripts.
+        kills: Kills in all, shared among the scripts.
         seed: Of the moments.
     """
     # A fork inherits no threads, and a killed one would never release a lock shared with it.

@@ -21,6 +21,7 @@ from bench.made_up_models import write_model
 from infra.cli import parse
 from infra.hf import weights
 from infra.hf.model_config import read_config
+from infra.record.saver import Saver
 from infra.run import Run
 
 
@@ -90,7 +91,8 @@ def run_job(job: Job, folder: Path, defaults: str, after_step: Callable[[], None
         mock.patch.object(sys, "argv", [f"{job.script}.py", *argv]),
         mock.patch.object(weights, "_tensors", partial(_stored, args.compute.torch_device)),
         mock.patch.object(weights, "fingerprint", str),
-        mock.patch.multiple(Run, log=logged, _save=lambda *_: None, _export=lambda *_: None),
+        mock.patch.object(Run, "log", logged),
+        mock.patch.multiple(Saver, save=lambda *_: None, export=lambda *_: None),
     ):
         module.main(args)
 

@@ -147,13 +147,15 @@ class Setup:
     def _all_rewards(self) -> list[str]:
         return [*self.reward_specs, *filter(None, [self.process_reward])]
 
-    def check_models(self, reference: str | bool = False, critic: bool = False) -> None:
-        """Refuse memory flags for models that the run lacks. `reference` is a name, or True."""
+    def check_models(
+        self, reference: bool = False, ref_model: str | None = None, critic: bool = False
+    ) -> None:
+        """Refuse memory flags for models that the run lacks: a reference, or a separate critic."""
         asked, reward_model = self.compute.quantize, any(map(is_model, self._all_rewards()))
-        is_base = reference is True and self._lora is not None
+        is_base = reference and ref_model is None and self._lora is not None
         if "reference" in asked:
             require(
-                bool(reference),
+                reference,
                 "--quantize reference: this run has no reference model; leave it out",
             )
             require(
@@ -162,11 +164,9 @@ class Setup:
             )
         if "reward" in asked:
             require(reward_model, "--quantize reward needs a reward model in --reward")
+        has_others = critic or reward_model or (reference and not is_base)
         require(
-            "idle" not in self.compute.offload
-            or critic
-            or reward_model
-            or bool(reference) > is_base,
+            has_others or "idle" not in self.compute.offload,
             "--offload idle moves the models that are not at work, but this run has only one; "
             "use --offload optimizer or parameters",
         )

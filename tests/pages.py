@@ -61,6 +61,8 @@ def commands(page):
 def _command(words):
     if words[0] not in ("python", "python3", "torchrun", "plainrlhf"):
         return None
+    if words[1:3] == ["-m", "bench"] and len(words) > 3 and not words[3].startswith("-"):
+        words = [*words[:2], f"bench.{words[3].replace('-', '_')}", *words[4:]]
     for i, word in enumerate(words):
         module = word.removesuffix(".py").replace("/", ".")
         if module in SCRIPTS or module.startswith(("bench.", "tools.")):

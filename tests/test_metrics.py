@@ -10,7 +10,7 @@ from runs import train  # noqa: F401
 from scripts import ROOT, read_lines
 
 ROWS = re.findall(
-    r"^\| (`.*?`) \| ((?:all|ppo|grpo|dpo|sft|rm)[a-z, ]*) \|",
+    r"^\| (`.*?`) \| ((?:all|ppo|grpo|dpo|kto|sft|rm)[a-z, ]*) \|",
     PAGES["docs/metrics.md"],
     re.MULTILINE,
 )

@@ -46,4 +46,4 @@ class Inputs(Setup):
         self.process_reward = getattr(args, "process_reward", None)
         check_memory_options(args, self.train, any(map(is_model, self._all_rewards())))
         has_reference = hasattr(args, "ref_model") and bool(getattr(args, "kl_coeff", True))
-        self.check_models(has_reference and (args.ref_model or True), critic=True)
+        self.check_models(has_reference, getattr(args, "ref_model", None), critic=True)

@@ -79,6 +79,13 @@ def test_the_flag_beats_the_jinja_file_which_beats_the_config(tmp_path):
     assert load_tokenizer(tmp_path, str(tmp_path / "mine")).render([], False) == "flag"
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_template_files_byte_order_mark_stays_out_of_prompts(tmp_path, encoding):
+    with_template(tmp_path, None)
+    (tmp_path / "mine").write_bytes("é\r\n{{ messages[0].content }}".encode(encoding))
+    assert load_tokenizer(tmp_path, str(tmp_path / "mine")).render([user("hi")], False) == "é\nhi"
+
+
 def test_a_missing_or_broken_template_names_the_flag(tmp_path):
     with pytest.raises(UsageError, match="no chat template.*--chat-template"):
         with_template(tmp_path, None).render([user("hi")], True)

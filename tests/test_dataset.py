@@ -375,7 +375,7 @@ def test_an_entry_is_unseen_until_whole_and_two_writers_both_succeed(tmp_path):
 
     def build(summary):
         yield token_cache.to_record("a", [[1, 2]]), 0
-        assert not list(tmp_path.glob("*.tokens"))
+        assert not list(tmp_path.glob("[!.]*.tokens"))
         both_writing.wait()
         yield token_cache.to_record("b", [[], [3]]), 0
 
@@ -385,11 +385,34 @@ def test_an_entry_is_unseen_until_whole_and_two_writers_both_succeed(tmp_path):
     assert [path.suffix for path in tmp_path.iterdir()] == [".tokens"]
 
 
+def test_a_guessed_encoding_is_announced_in_every_run_and_a_named_one_is_used(load, calls, capsys):
+    Path("cs.txt").write_bytes("Dobrý večer".encode("cp1250"))
+    for _ in range(2):
+        assert prompts(load(("cs.txt",))[0]) == ["Dobrý veèer"] and len(calls) == 1
+        assert capsys.readouterr().err.count("cs.txt, line 1: read as Windows-1252") == 1
+    assert prompts(load(("cs.txt",), encoding="cp1250")[0]) == ["Dobrý večer"]
+    assert not capsys.readouterr().err
+
+
+def test_the_same_rows_have_one_fingerprint_in_any_encoding(load):
+    fingerprints = set()
+    for saved, named in [("utf-8", None), ("cp1252", None), ("mac-roman", "mac-roman")]:
+        Path("a.txt").write_bytes("café".encode(saved))
+        fingerprints.add(load(("a.txt",), encoding=named)[0].fingerprint)
+    assert len(fingerprints) == 1
+
+
+@pytest.mark.parametrize("encoding", ["czech", "base64", ""])
+def test_an_unknown_encoding_is_refused_with_the_flags(encoding):
+    with pytest.raises(UsageError, match=f"--encoding {encoding} is not a text encoding"):
+        DataArgs(encoding=encoding)
+
+
 def test_what_killed_writers_left_long_ago_is_removed(load, tmp_path):
-    os.utime(write("old.tokens.1.partial", "x"), (0, 0))
-    write("live.tokens.2.partial", "x")
+    os.utime(write(".partial-1-old.tokens", "x"), (0, 0))
+    write(".partial-2-live.tokens", "x")
     load(numbered(1), cache_dir=".")
-    assert [path.name for path in tmp_path.glob("*.partial")] == ["live.tokens.2.partial"]
+    assert [path.name for path in tmp_path.glob(".partial-*")] == [".partial-2-live.tokens"]
 
 
 def test_a_writer_that_dies_publishes_nothing(tmp_path):
@@ -399,7 +422,7 @@ def test_a_writer_that_dies_publishes_nothing(tmp_path):
     )
     root = Path(__file__).parent.parent
     assert subprocess.run([sys.executable, "-c", code], cwd=root, timeout=60).returncode == 9
-    assert [path.suffix for path in tmp_path.iterdir()] == [".partial"]
+    assert [path.name.startswith(".partial-") for path in tmp_path.iterdir()] == [True]
     table = token_cache.cached(".", 0, lambda _: [(token_cache.to_record("a", []), 0)])
     assert table[0] == ("a", [])
 

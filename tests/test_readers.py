@@ -260,13 +260,12 @@ BROKEN = [
     ("a.csv", "prompt,prompt\na,b\n", "line 1: .*'prompt' appears twice"),
     ("a.csv", "Hi,yes,no\nBye,no,yes\n", "line 1: .*not a header"),
     ("a.csv", as_csv([{"messages": json.dumps(CHAT)[:-9]}]), "line 2: .*list of messages"),
-    ("a.txt", "é\n".encode() + "é!".encode("cp1252"), "line 1: .*mixes"),
+    ("a.txt", ("é\n" * 4).encode() + b"\xe9!", "line 5: .*mixes"),
     ("a.txt", ("é\n" + "a\n" * 70_000).encode() + b"\xe9!", "line 70002: .*mixes"),
-    ("a.txt", b"\xe9\n" + b"a\n" * 70_000 + "é".encode(), "line 70002: .*mixes"),
-    ("a.txt", "Hi\nПривет".encode("cp1251"), "line 2: .*cannot be told"),
-    ("a.txt", "Hi\ncafé noir".encode("mac-roman"), "line 2: .*cannot be told"),
-    ("a.txt", "Hi\nbyło".encode("cp1250"), "line 2: .*cannot be told"),
-    ("a.txt", "Hi\n’".encode()[:-1], "line 2: .*cut short"),
+    ("a.txt", b"Hello\n" + "and welcome".encode("utf-16"), "line 2: a zero byte"),
+    ("a.txt", "Hi\nchuť".encode("cp1250"), "line 2: .*--encoding"),
+    ("a.txt", "’\n’".encode()[:-1], "line 2: .*cut short"),
+    ("a.txt", "\ufeffHi\nyou".encode("utf-16-be")[:-1], "line 2: .*cut short"),
     ("a.parquet", as_parquet(PAIRS)[:-9], "cut short"),
     ("a.parquet", as_parquet([{"image": b"\xff\xd8"}]), "row 1: .*not a JSON value"),
     ("a.csv", as_zip({"[Content_Types].xml": "", "xl/workbook.xml": ""}), "spreadsheet"),
@@ -300,6 +299,53 @@ def test_read_text_takes_the_same_care():
         assert read_text("config.json") == "café\nau lait"
     with pytest.raises(UsageError, match="missing.json: No such file"):
         read_text("missing.json")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le", "utf-32-be"])
+@pytest.mark.parametrize(
+    "lines",
+    [["äöüß"], ["Hi"], ["café"], ["é \x1b[0m"], ["a" * 70_000, "é"], ["a" * 65_535 + "é", "b"]],
+    ids=["umlauts", "short", "accent last", "controls", "late accent", "between chunks"],
+)
+def test_an_encoding_is_told_wherever_the_first_accent_is(lines, encoding):
+    assert read("a.txt", "\n".join(lines).encode(encoding)) == [{"text": line} for line in lines]
+
+
+def test_windows_1252_may_start_with_what_is_valid_utf_8_by_accident():
+    lines = ["Viel Spaß…", "a" * 999, "Grüße"]
+    assert read("a.txt", "\n".join(lines).encode("cp1252")) == [{"text": line} for line in lines]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_chinese_in_utf_16_needs_no_mark(encoding):
+    rows = [{"prompt": "今天天气很好" * 500}]
+    assert read("a.jsonl", as_jsonl(rows).encode(encoding)) == rows
+
+
+@pytest.mark.parametrize(
+    "text, encoding", [("Dobrý večer", "cp1250"), ("Привет", "cp1251"), ("日本語", "shift-jis")]
+)
+def test_another_code_page_is_announced_with_its_line_and_read_when_named(text, encoding, capsys):
+    data = f"Hi\r\n{text}\r\n".encode(encoding)
+    misread = read("a.txt", data)[1]["text"]
+    [note] = capsys.readouterr().err.splitlines()
+    assert note.startswith("a.txt, line 2: ") and misread in note and "--encoding" in note
+    rows = read_rows(LocalFile("a.txt", Path("a.txt")), encoding=encoding)
+    assert [row["text"] for _, row in rows] == ["Hi", text] and not capsys.readouterr().err
+
+
+def test_a_named_encoding_that_does_not_fit_is_not_silent(capsys):
+    def named(encoding, data):
+        Path("a.txt").write_bytes(data)
+        return [r["text"] for _, r in read_rows(LocalFile("a.txt", Path("a.txt")), (), encoding)]
+
+    assert named("UTF8", "é".encode("utf-8-sig")) == ["é"]
+    assert named("latin-1", "é".encode()) == ["Ã©"]
+    assert "looks like UTF-8" in capsys.readouterr().err
+    with pytest.raises(UsageError, match="line 2: bytes that are not UTF-8"):
+        named("utf-8", b"Hi\ncaf\xe9 noir")
+    with pytest.raises(UsageError, match="a.txt is not UTF-16"):
+        named("utf-16", b"No mark")
 
 
 def random_text(rng):

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
+from huggingface_hub import split_state_dict_into_shards_factory
 from torch import Tensor, nn
 
 from infra.accel.lora import LoraLinear, adapters
@@ -202,21 +203,16 @@ def _write_adapter(model: Transformer, source: str, folder: Path) -> None:
 
 
 def _write_weights(tensors: dict[str, _Pending], folder: Path) -> None:
-    sizes = {key: tensor.nbytes for key, tensor in tensors.items()}
-    shards: list[list[str]] = []
-    for key, size in sizes.items():
-        if not shards or sum(sizes[held] for held in shards[-1]) + size > _SHARD_BYTES:
-            shards.append([])
-        shards[-1].append(key)
-
-    weight_map: dict[str, str] = {}
-    for number, keys in enumerate(shards, start=1):
-        part = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
-        path = folder / f"model{part}.safetensors"
-        _write_safetensors(path, {key: tensors[key] for key in keys})
-        weight_map |= dict.fromkeys(keys, path.name)
-    if len(shards) > 1:
-        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
+    split = split_state_dict_into_shards_factory(
+        tensors,
+        get_storage_size=lambda tensor: tensor.nbytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=_SHARD_BYTES,
+    )
+    for filename, keys in split.filename_to_tensors.items():
+        _write_safetensors(folder / filename, {key: tensors[key] for key in keys})
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         ranks.first(_write_json, folder / "model.safetensors.index.json", index)
 
 

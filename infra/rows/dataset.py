@@ -25,6 +25,7 @@ from infra.rows.sources import DataFile, resolve
 from infra.rows.tasks import builtin_tasks, find_task
 from infra.rows.token_cache import to_json
 from infra.rows.tokenised import MIXED, Source, Tokenised
+from infra.storage.charsets import check_encoding
 from infra.text.tokenizer import Tokenizer
 
 _Part = tuple[Tokenised, np.ndarray]  # a source, and which of its rows
@@ -50,6 +51,8 @@ class DataArgs:
     too_long: Literal["drop", "truncate", "error"] = "drop"
     shuffle: bool = True  # Read the rows in a new order in each epoch.
     cache_dir: str | None = None  # For tokenised data; by default ~/.cache/plainrlhf.
+    # Of the data files, such as cp1250; by default Unicode, or else Windows-1252 with a note.
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
         if self.data_weights and len(self.data_weights) != len(self.data):
@@ -71,6 +74,8 @@ class DataArgs:
                 f"--max-len {self.max_len}; lower the first or raise the second"
             )
         _column_names(self.columns)
+        if self.encoding is not None:
+            check_encoding(self.encoding)
 
 
 class Dataset:
@@ -134,7 +139,7 @@ def load_data(
 
     def load(source: Source, limit: int | None, may_be_empty: bool = False) -> _Part:
         names = _column_names(args.columns)
-        part = Tokenised(source, tokenizer, recipe, names, limit, args.cache_dir)
+        part = Tokenised(source, tokenizer, recipe, names, limit, args.cache_dir, args.encoding)
         if not len(part) and part.rows_read:
             raise UsageError(
                 f"{source.name}: none of its {part.rows_read:,} rows is left, for the reasons "

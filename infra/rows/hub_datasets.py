@@ -1,7 +1,6 @@
 """A Hugging Face data set, `owner/name[:config][@split]`, as files in the hub's own cache."""
 
 import json
-import os
 import re
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
 from infra.errors import UsageError, notify
 from infra.rows.text_files import read_text
+from infra.storage import atomic
 from infra.storage.files import DataFile, LocalFile, format_suffix, is_clutter, is_data
 from infra.storage.urls import remote_errors
 
@@ -93,9 +93,8 @@ def _listing(repo: str) -> tuple[str, list[str]]:
         commit, paths = json.loads(saved.read_text())
         return commit, paths
     commit, paths = str(info.sha), sorted(file.rfilename for file in info.siblings or [])
-    draft = saved.with_suffix(f".{os.getpid()}")  # several ranks may write at once
-    draft.write_text(json.dumps([commit, paths]))
-    draft.replace(saved)
+    with atomic.replacing(saved) as scratch:
+        scratch.write_text(json.dumps([commit, paths]))
     return commit, paths
 
 
@@ -113,8 +112,8 @@ def _download(repo: str, commit: str, path: str) -> Path:
 
 
 def _configs(card: str) -> dict[str, dict[str, Any]]:
-    front_matter = re.match(r"\s*---\n(.*?)\n---", card, re.DOTALL)
-    metadata = (front_matter and yaml.safe_load(front_matter[1])) or {}
+    # DatasetCard would log a warning about a card with no metadata, which is no fault here.
+    metadata: Any = huggingface_hub.DatasetCard(card).data if card.lstrip()[:3] == "---" else {}
     configs = {str(config["config_name"]): config for config in metadata.get("configs") or []}
     return configs or {"default": {}}
 

@@ -3,9 +3,9 @@
 import itertools
 import json
 import re
-from collections.abc import Collection, Iterator, Set
+from collections.abc import Callable, Collection, Iterator, Set
 
-from infra.errors import UsageError
+from infra.errors import UsageError, notify
 from infra.rows.json_rows import json_rows
 from infra.rows.limits import Row
 from infra.rows.tables import Header, csv_rows, find_header, parquet_rows
@@ -19,12 +19,18 @@ _STRINGS = re.compile(r'\s*\[\s*"')
 _HTML = re.compile(r"\s*(<\?xml[^>]*>\s*)?<(!doctype html|html[\s>])", re.IGNORECASE)
 
 
-def read_rows(file: DataFile, known_columns: Collection[str] = ()) -> Iterator[tuple[str, Row]]:
+def read_rows(
+    file: DataFile,
+    known_columns: Collection[str] = (),
+    encoding: str | None = None,
+    note: Callable[[str], None] = notify,
+) -> Iterator[tuple[str, Row]]:
     """Each row with its place, such as "train.jsonl, line 12".
 
     `known_columns`, in lower case, help to find a table's header and a wrapped array of rows.
+    `note` is told if the text may have been read in the wrong encoding.
     """
-    rows = _read(file, frozenset(known_columns))
+    rows = _read(file, frozenset(known_columns), encoding, note)
     try:
         first = next(rows, None)
         if first is None:
@@ -37,13 +43,15 @@ def read_rows(file: DataFile, known_columns: Collection[str] = ()) -> Iterator[t
         ) from None
 
 
-def _read(file: DataFile, known: Set[str]) -> Iterator[tuple[str, Row]]:
+def _read(
+    file: DataFile, known: Set[str], encoding: str | None, note: Callable[[str], None]
+) -> Iterator[tuple[str, Row]]:
     name = file.name
     with file.open() as raw, unpack(name, raw) as (stream, member):
         if re.match(rb"PAR1[\x00-\x1f]", stream.peek(5)):
             yield from parquet_rows(name, stream)
             return
-        chunks = decode(name, stream)
+        chunks = decode(name, stream, encoding, note)
         # Blank chunks are replayed as their line ends alone, which keeps memory flat.
         head, blank_lines = "", 0
         for chunk in chunks:

@@ -1,44 +1,25 @@
 """Bytes to text, as people save them: compression, encodings and line ends."""
 
 import bz2
-import codecs
 import gzip
 import io
 import lzma
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
 from infra.errors import UsageError, notify
 from infra.rows.limits import MAX_ROW_SIZE, too_large
-
-CHUNK_SIZE = 1 << 16
+from infra.storage.charsets import CHUNK_SIZE, text_chunks
 
 _MAX_LAYERS = 3  # a browser may gzip a .gz again; more is a loop
 _BZ2 = re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)")  # "BZh" alone could begin a text
 _ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # pzstd starts with a skip frame
 _SPREADSHEET = "is a spreadsheet or Office file; save the sheet as 'CSV UTF-8'"
-
-# UTF-32 first, since its little-endian mark begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
-# Not every valid pair counts: the end of a German quotation, ß“, is one by accident.
-_UTF8 = re.compile(rb"[\xc2-\xc5][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
-# Almost any bytes decode as Windows-1252, so look for what Western text never holds.
-_OTHER_CODE_PAGE = re.compile(
-    rb"[^\x00-\x7f\x85\x91-\x97\xa0\xab\xbb]{4}"  # whole words: Cyrillic, Greek, CJK
-    rb"|(?<!\\)[a-z][\x82\x8a\x8c\x8e\xc0-\xd6\xd8-\xde]"  # "cafŽ", "donÕt": Mac Roman, DOS
-    rb"|[a-z][\x81-\x84\x86-\x89\xb3\xb9\xbf][a-z]"  # "by³o": Central European, DOS
-)
 
 
 def read_text(path: str | Path) -> str:
@@ -95,54 +76,17 @@ def import_pyarrow(name: str, needed_for: str) -> Any:
     return pyarrow
 
 
-def decode(name: str, stream: IO[bytes]) -> Iterator[str]:
+def decode(
+    name: str, stream: IO[bytes], encoding: str | None = None, note: Callable[[str], None] = notify
+) -> Iterator[str]:
     """The text in chunks, with "\\n" line ends and no byte-order mark."""
-    data = stream.read(CHUNK_SIZE)
-    mark = next((mark for mark in _MARKS if data.startswith(mark)), b"")
-    encoding = _MARKS.get(mark) or _wide_encoding(data)
-    # With no mark, the first bytes outside ASCII decide between UTF-8 and Windows-1252.
-    undecided = encoding is None
-    encoding = encoding or "utf-8"
-    decoder = codecs.getincrementaldecoder(encoding)()
-    newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    data, overlap, line = data[len(mark) :], b"", 1
-    blank = 0
-    while True:
-        try:
-            text = decoder.decode(data, final=not data)
-        except UnicodeDecodeError as error:
-            before = error.object[: error.start].decode(encoding)
-            place = f"{name}, line {line + _count_line_ends(before)}"
-            if not undecided or (not data and len(error.object) > 1):
-                raise UsageError(
-                    f"{place}: bytes that are not {encoding.upper()}; the file mixes encodings "
-                    "or is cut short. Save it again as UTF-8"
-                ) from error
-            encoding, undecided, data = "windows-1252", False, error.object
-            decoder = codecs.getincrementaldecoder(encoding)()
-            _check_windows_1252(name, line, data)
-            notify(f"{place}: not UTF-8, so the file is read as Windows-1252")
-            continue
-        if encoding == "windows-1252":
-            _check_windows_1252(name, line - overlap.count(b"\n"), overlap + data)
-            overlap = b" " + data[-8:].lstrip(b"abcdefghijklmnopqrstuvwxyz")
-        undecided = undecided and text.isascii()
-        text = newlines.decode(text, final=not data)
-        if "\0" in text:
-            line += text.count("\n", 0, text.index("\0"))
-            raise UsageError(
-                f"{name}, line {line}: a zero byte, so the file is binary or damaged; "
-                "save it again as UTF-8 text"
-            )
+    line, blank = 1, 0
+    for text in text_chunks(name, stream, encoding, note, CHUNK_SIZE):
         blank = blank + len(text) if text.isspace() else 0
         if blank > MAX_ROW_SIZE:  # belongs to no row, so nothing else would stop it
             raise too_large(f"{name}, line {line}")
         line += text.count("\n")
-        if text:
-            yield text
-        if not data:
-            return
-        data = stream.read(CHUNK_SIZE)
+        yield text
 
 
 def split_lines(name: str, chunks: Iterator[str]) -> Iterator[str]:
@@ -186,30 +130,3 @@ def _refuse_known_binaries(name: str, magic: bytes) -> None:
         raise UsageError(f"{name} is a tar archive; extract it into a folder")
     if magic.startswith((b"ARROW1\0", b"\xff\xff\xff\xff")):
         raise UsageError(f"{name} is an Arrow file; export it with to_parquet() or to_json()")
-
-
-def _wide_encoding(head: bytes) -> str | None:
-    """UTF-16 or UTF-32 with no mark, told by where ASCII characters leave their zero bytes."""
-    for encoding, first_two in {
-        "utf-32-le": rb"([^\0]\0\0\0){2}",
-        "utf-32-be": rb"(\0\0\0[^\0]){2}",
-        "utf-16-le": rb"([^\0]\0){2}",
-        "utf-16-be": rb"(\0[^\0]){2}",
-    }.items():
-        if re.match(first_two, head):
-            return encoding
-    return None
-
-
-def _check_windows_1252(name: str, line: int, data: bytes) -> None:
-    for pattern, cause in (
-        (_UTF8, "the file mixes UTF-8 with another encoding"),
-        (_OTHER_CODE_PAGE, "the file is not UTF-8, and its encoding cannot be told"),
-    ):
-        if found := pattern.search(data):
-            line += _count_line_ends(data[: found.start()].decode("latin-1"))
-            raise UsageError(f"{name}, line {line}: {cause}; save it again as UTF-8")
-
-
-def _count_line_ends(text: str) -> int:
-    return text.count("\n") + text.count("\r") - text.count("\r\n")

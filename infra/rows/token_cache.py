@@ -25,6 +25,7 @@ from typing import IO, Any
 import numpy as np
 
 from infra.errors import UsageError, notify
+from infra.storage import atomic
 from infra.storage.files import cache_folder
 
 _VERSION = 1
@@ -34,6 +35,7 @@ _ABANDONED_SECONDS = 24 * 3600
 
 Summary = dict[str, Any]
 # Yields (record, group) and fills in the summary. Equal groups stay on one side of a split.
+# The summary's "asides" are kept, but left out of the digest by which checkpoints know data.
 Builder = Callable[[Summary], Iterable[tuple[bytes, int]]]
 
 
@@ -45,10 +47,10 @@ class Table:
         end = len(self._map) - _DIGEST_SIZE
         if end < _SIZES.size or _digest(file, end) != self._map[end:]:
             raise ValueError("wrong checksum")
-        self.digest = self._map[end:].hex()
         end -= _SIZES.size
         count, summary_size = _SIZES.unpack_from(self._map, end)
         self.summary: Summary = json.loads(self._map[end - summary_size : end])
+        self.digest: str = self.summary.get("digest") or self._map[-_DIGEST_SIZE:].hex()
         end -= summary_size + 8 * count
         self.groups = np.frombuffer(self._map, "<u8", count, end)
         self._offsets = np.frombuffer(self._map, "<u8", count + 1, end - 8 * (count + 1))
@@ -110,18 +112,12 @@ def cached(cache_dir: str | None, key: Any, build: Builder) -> Table:
 
 def _publish(path: Path, build: Builder) -> Table:
     """No lock: two processes write the same bytes under different names, and either may win."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    for leftover in path.parent.glob("*.tokens.*.partial"):  # of killed processes
+    for leftover in path.parent.glob(".partial-*.tokens"):  # of killed processes
         with contextlib.suppress(OSError):
             if time.time() - leftover.stat().st_mtime > _ABANDONED_SECONDS:
                 leftover.unlink()
-    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("x+b") as file:
-            _write(file, build)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with atomic.replacing(path) as scratch, scratch.open("wb") as file:
+        _write(file, build)
     with path.open("rb") as published:
         return Table(published)
 
@@ -141,10 +137,18 @@ def _write(file: IO[bytes], build: Builder) -> None:
         groups.append(group)
     write(np.asarray(offsets, "<u8").tobytes())
     write(np.asarray(groups, "<u8").tobytes())
-    text = to_json(summary)
-    write(text + _SIZES.pack(len(groups), len(text)))
+    if asides := summary.pop("asides", None):
+        without = checksum.copy()
+        without.update(_ending(summary, len(groups)))
+        summary |= {"asides": asides, "digest": without.hexdigest()}
+    write(_ending(summary, len(groups)))
     file.write(checksum.digest())
     file.flush()
+
+
+def _ending(summary: Summary, count: int) -> bytes:
+    text = to_json(summary)
+    return text + _SIZES.pack(count, len(text))
 
 
 def _digest(file: IO[bytes], size: int) -> bytes:

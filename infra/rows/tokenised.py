@@ -26,7 +26,9 @@ from infra.text.tokenizer import Tokenizer
 
 # Forks edit these, and must not be served the tokens of the code before the edit.
 _CODE = sorted(
-    p for room in ("rows", "text") for p in Path(__file__).parents[1].glob(f"{room}/*.py")
+    path
+    for pattern in ("rows/*.py", "text/*.py", "storage/charsets.py")
+    for path in Path(__file__).parents[1].glob(pattern)
 )
 
 _LONG_JOB = 5000  # rows; from here on, counting the rest for a time estimate pays
@@ -60,17 +62,19 @@ class Tokenised:
         names: dict[str, str],
         limit: int | None,
         cache_dir: str | None,
+        encoding: str | None = None,
     ) -> None:
         self.name, self._task = source.name, source.task
         self._tokenizer, self._recipe, self._names, self._limit = tokenizer, recipe, names, limit
         self.augments = hasattr(source.task, "augment")
         self._misfit_reported = False
+        self._doubts: list[str] = []  # about the files' encodings
 
-        content, rows = _open(source, names, limit)
+        content, rows = _open(source, names, limit, encoding, self._doubt)
         code = list(map(_hash_file, _CODE))
         hooks = self.augments or hasattr(source.task, "prepare")
         task = _hash_file(_task_file(source.task)) if hooks else None
-        key = [content, tokenizer.fingerprint, asdict(recipe), names, limit, task, code]
+        key = [content, tokenizer.fingerprint, asdict(recipe), names, limit, task, code, encoding]
         self._table = cached(
             cache_dir, key, lambda summary: self._build(_progress(source, rows, limit), summary)
         )
@@ -81,6 +85,8 @@ class Tokenised:
         self.columns: list[str] = self._table.summary["columns"]
         self.unseen: list[str] = self._table.summary["unseen"]  # named by --columns, in no row
         self.pairs: bool | None = self._table.summary["pairs"]  # None without rows
+        for doubt in self._table.summary.get("asides", ()):
+            self._doubt(doubt)
         for note, count in self._table.summary["notes"].items():
             notify(f"{self.name}: {count:,} of {self.rows_read:,} rows {note}")
 
@@ -111,6 +117,12 @@ class Tokenised:
             notify(f"{self.name}: rows that augment() would get {min(notes)} are used unchanged")
         return example or self.get(index)
 
+    def _doubt(self, message: str) -> None:
+        """Said once in every run, also in those that find the rows in the cache."""
+        if message not in self._doubts:
+            self._doubts.append(message)
+            notify(message)
+
     def _build(self, rows: Rows, summary: Summary) -> Iterator[tuple[bytes, int]]:
         notes: Counter[str] = Counter()
         names: dict[str, None] = {}
@@ -136,7 +148,7 @@ class Tokenised:
             if kept == self._limit:
                 break
         summary.update(read=read, notes=notes, columns=list(names), pairs=pairs)
-        summary.update(unseen=sorted(unseen))
+        summary.update(unseen=sorted(unseen), asides=self._doubts)
 
     def _prepare(self, raw: Mapping[str, Any]) -> shapes.Columns:
         columns = shapes.standardise(shapes.rename(raw, self._names))
@@ -169,14 +181,20 @@ class _EitherSpelling(dict[str, Any]):
 
 
 def _open(
-    source: Source, names: dict[str, str], limit: int | None
+    source: Source,
+    names: dict[str, str],
+    limit: int | None,
+    encoding: str | None,
+    note: Callable[[str], None],
 ) -> tuple[list[Any], Callable[[], Rows]]:
     """What identifies the source's content, and a way to read it."""
     if source.files:
         known = (*shapes.COLUMNS, *(name.lower() for name in names.values() if name))
         # The same bytes are other rows as .txt than as .csv.
         content = [[file.digest(), Path(file.name).suffixes] for file in source.files]
-        return content, lambda: (row for file in source.files for row in read_rows(file, known))
+        return content, lambda: (
+            row for file in source.files for row in read_rows(file, known, encoding, note)
+        )
 
     # rows() may read anything, so only its result says whether the cache is still right.
     assert source.task is not None

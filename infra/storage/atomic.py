@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,8 +14,8 @@ _SCRATCH = ".partial-"
 def replacing(target: Path) -> Iterator[Path]:
     """Yield a scratch path to make a file or folder at. It becomes `target` once it is whole."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    scratch = target.with_name(f"{_SCRATCH}{os.getpid()}-{target.name}")
-    _delete(scratch)
+    # Not the process id, which machines that share a cache may have in common.
+    scratch = target.with_name(f"{_SCRATCH}{uuid.uuid4().hex[:12]}-{target.name}")
     try:
         yield scratch
         for path in [*scratch.rglob("*"), scratch]:

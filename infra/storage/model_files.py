@@ -17,6 +17,7 @@ from huggingface_hub import errors
 from huggingface_hub.utils import validate_repo_id
 
 from infra.errors import UsageError, notify
+from infra.storage import atomic
 from infra.storage.files import cache_folder
 from infra.storage.urls import download, redact, remote_errors
 
@@ -151,7 +152,10 @@ def _hub_error(repo: str, error: Exception) -> UsageError:
 
 
 def _from_url(url: str) -> _Fetch:
-    """Every look-up asks the store for the file's version, so a cached copy is never stale."""
+    """Every look-up asks the store for the file's version, so a cached copy is never stale.
+
+    fsspec's `filecache` would serve the first half of a broken download as the whole file.
+    """
     with remote_errors(url):
         store, root = fsspec.core.url_to_fs(url)
     cache = cache_folder() / "models"
@@ -164,7 +168,8 @@ def _from_url(url: str) -> _Fetch:
             version = [info[key] for key in _VERSION_KEYS if key in info] or uuid.uuid4()
             copy = cache / _digest(url, filename) / _digest(version, info["size"]) / filename
             if not copy.exists():
-                _download(store, remote, copy)
+                with atomic.replacing(copy) as scratch:
+                    download(store, remote, scratch)
                 versions = cache / _digest(url, filename)
                 for old in versions.iterdir():
                     if old not in copy.parents:
@@ -176,17 +181,6 @@ def _from_url(url: str) -> _Fetch:
         if fetch("config.json") is None and not store.exists(root):
             raise UsageError(f"{redact(url)}: no such folder exists; check the URL")
     return fetch
-
-
-def _download(store: fsspec.AbstractFileSystem, remote: str, copy: Path) -> None:
-    """Under another name first, so that a killed download is never taken for the file."""
-    copy.parent.mkdir(parents=True, exist_ok=True)
-    partial = copy.with_name(f"{uuid.uuid4().hex}.partial")
-    try:
-        download(store, remote, partial)
-        partial.replace(copy)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _digest(*parts: object) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fsspec import AbstractFileSystem
-from fsspec.callbacks import Callback
+from fsspec.callbacks import TqdmCallback
 from fsspec.implementations.local import LocalFileSystem
 
 from infra.errors import UsageError
@@ -79,10 +79,5 @@ def _copy(
         with open(source, "rb") as old, open(target, "wb") as new:
             new.writelines(blocks(old, label, os.path.getsize(source)))
         return
-    with progress(label, unit="B") as bar:
-
-        def show(size: int | None, done: int) -> None:
-            bar.total = size
-            bar.update(done - bar.n)
-
-        move(source, target, callback=Callback(hooks={"bar": show}))
+    with TqdmCallback({"label": label, "unit": "B"}, tqdm_cls=progress) as callback:
+        move(source, target, callback=callback)

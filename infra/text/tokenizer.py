@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from infra.errors import UsageError
+from infra.storage.charsets import text_chunks
 from infra.storage.model_files import ModelFiles
 from infra.text.chat import ChatTemplate, Message
 from infra.text.tokenizer_backends import JsonBackend, SentencePieceBackend, Span, named_tokens
@@ -305,12 +306,14 @@ def _choose_template(
             raise _no_template(name)
         return ChatTemplate(text, name, now) if text else None
     try:
-        template = ChatTemplate(Path(choice).expanduser().read_text("utf-8"), choice, now)
+        with Path(choice).expanduser().open("rb") as file:
+            text = "".join(text_chunks(f"--chat-template {choice}", file))
     except (OSError, ValueError) as error:
         raise UsageError(
             f"--chat-template {choice} cannot be read ({error}); "
             "use auto, always, none or the path of a Jinja file"
         ) from error
+    template = ChatTemplate(text, choice, now)
     template.check()
     return template
 

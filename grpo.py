@@ -365,8 +365,8 @@ def check_flags(setup: Setup, args: Args) -> None:
 def main(args: Args) -> None:
     run, flags = Run(args), (args.models, args.compute, args.data, args.batch_size)
     setup = Setup(run, *flags, "prompts", args.sampling, args.rewards)
-    sampler = Sampler(args.sampler, setup, run)
     check_flags(setup, args)
+    sampler = Sampler(args.sampler, setup, run)
 
     reference = setup.load_reference(args.ref_model) if args.kl_coeff and setup.steps else None
     policy = setup.load_policy()

@@ -184,7 +184,7 @@ class Block(nn.Module):
         self.mlp = MLP(c)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
-        """[T, hidden_size] in and out. In two halves, so that each can be compiled."""
+        """[T, hidden_size] in and out."""
         q, k, v = self.before_attention(x, cos, sin)
         return self.after_attention(x, attend(self.layer, q, k, v).flatten(1))
 
@@ -206,6 +206,13 @@ class Output(NamedTuple):
     @staticmethod
     def cat(outputs: Sequence["Output"]) -> "Output":
         return Output(*(torch.cat(parts) for parts in zip(*outputs, strict=True)))
+
+
+class OutputWithLogits(NamedTuple):
+    logp: Tensor
+    entropy: Tensor
+    value: Tensor
+    logits: Tensor  # [n, V] in float32, already divided by the temperature
 
 
 class Transformer(nn.Module):
@@ -263,18 +270,24 @@ class Transformer(nn.Module):
             return hidden.new_zeros(len(hidden))
         return (hidden * self.score.weight).sum(dim=-1)
 
-    def forward(self, batch: Batch, temperature: float = 1.0) -> Output:
+    def forward(
+        self, batch: Batch, temperature: float = 1.0, *, with_logits: bool = False
+    ) -> Output | OutputWithLogits:
         attend = self.tree_attention(batch, self.config.window)
         hidden = self.hidden_states(batch.tokens, batch.positions, attend)
         hidden = hidden.index_select(0, batch.sources)  # the heads run on these states only
-        logp = entropy = hidden.new_zeros(len(hidden))
-        if self.lm_head is not None:  # fused: the [n, V] logits need not be held
-            weight = self.lm_head.weight.to(self.compute_dtype)
-            temperature = temperature or 1.0  # 0 means greedy decoding, which is scored at 1
-            logp, entropy = self.fused_logprobs(
-                hidden.to(weight.dtype), weight, batch.targets, temperature
-            )
-        return Output(logp, entropy, self.values(hidden))
+        value = self.values(hidden)
+        if self.lm_head is None:
+            assert not with_logits, "a model without a language head has no logits"
+            return Output(torch.zeros_like(value), torch.zeros_like(value), value)
+        hidden, weight = hidden.to(self.compute_dtype), self.lm_head.weight.to(self.compute_dtype)
+        temperature = temperature or 1.0  # 0 means greedy decoding, which is scored at 1
+        # Fused, so that the [n, V] logits are held only for a loss that asks for them.
+        logp, entropy = self.fused_logprobs(hidden, weight, batch.targets, temperature)
+        if not with_logits:
+            return Output(logp, entropy, value)
+        logits = F.linear(hidden.float(), weight.float()) / temperature
+        return OutputWithLogits(logp, entropy, value, logits)
 
 
 @torch.no_grad()

@@ -69,7 +69,7 @@ def assert_same(actual, expected):
 
 @pytest.fixture
 def graphs(monkeypatch):
-    """The graphs that torch.compile makes, which then run eagerly. A graph break is an error."""
+    """The graphs that torch.compile makes, which then run eagerly. A graph break adds one."""
     made, real = [], torch.compile
 
     def backend(graph, inputs):
@@ -77,11 +77,11 @@ def graphs(monkeypatch):
         return graph.forward
 
     def counted(function, **options):
-        return real(function, **{"backend": backend, "fullgraph": True} | options)
+        return real(function, **{"backend": backend} | options)
 
     def forget():
         torch.compiler.reset()
-        compiled._halves.cache_clear()
+        compiled._compiled.cache_clear()
         flex._compiled.cache_clear()
 
     monkeypatch.setattr(torch, "compile", counted)
@@ -353,7 +353,7 @@ def test_broken_fast_paths_fall_back_aloud_once(
 ):
     monkeypatch.setattr(flex, "flex_tree_attention", attention)
     monkeypatch.setattr(fast_paths, "cuda_graph", capture)
-    monkeypatch.setattr(compiled, "_halves", crashes)
+    monkeypatch.setattr(compiled, "_compiled", crashes)
     compute = Compute("cpu", dtype, compile=True)
     for model in (compute.apply(tiny()), compute.apply(tiny())):
         assert model.tree_attention is tree_attention and type(new_cache(model)) is KVCache

@@ -1,7 +1,7 @@
 """`--compile`: torch.compile for each block, once for all layers and lengths.
 
-A block is two graphs, with attention between them. Only attention depends on the segments of a
-batch, and on a GPU it is already one kernel.
+`Block.forward` itself is compiled, so an edit to it holds. It becomes two graphs, with attention
+between them: only that depends on the segments of a batch, and on a GPU it is already one kernel.
 """
 
 import functools
@@ -35,16 +35,27 @@ def vary(x: Tensor, *dims: int) -> Tensor:
 
 
 @functools.cache
-def _halves() -> list[Callable[..., Any]]:
-    return [
-        compile_for_any_length(half) for half in (Block.before_attention, Block.after_attention)
-    ]
+def _compiled() -> tuple[Callable[..., Tensor], Callable[[Attend], Attend]]:
+    """`Block.forward`, and a wrapper for its `attend`. Made late: the compiler is slow to load."""
+
+    class BetweenGraphs:
+        def __init__(self, attend: Attend) -> None:
+            self.attend = attend
+
+        @torch.compiler.disable
+        def __call__(self, *inputs: Any) -> Tensor:
+            return vary(self.attend(*inputs).contiguous(), 0)
+
+    return compile_for_any_length(Block.forward), BetweenGraphs
 
 
-def _forward(block: Block, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
+def _forward(
+    block: Block, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend, *more: Any, **named: Any
+) -> Tensor:
     # Compiled code lacks autocast's cache, so generation would cast every weight for every token.
     if isinstance(getattr(attend, "__self__", None), KVCache):
-        return Block.forward(block, x, cos, sin, attend)
-    before, after = _halves()
-    q, k, v = before(block, vary(x, 0), vary(cos, 0), vary(sin, 0))
-    return after(block, x, vary(attend(block.layer, q, k, v).flatten(1).contiguous(), 0))
+        return Block.forward(block, x, cos, sin, attend, *more, **named)
+    forward, between_graphs = _compiled()
+    x, cos, sin = vary(x, 0), vary(cos, 0), vary(sin, 0)
+    with torch.compiler.config.patch(dynamic_sources="L['self'].layer"):  # not a constant
+        return forward(block, x, cos, sin, between_graphs(attend), *more, **named)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from data import Batch
 from infra.accel.quantize import Int8Linear, projections
-from model import Attend, Output, Transformer
+from model import Attend, Transformer
 
 
 @dataclass(frozen=True)
@@ -71,9 +71,9 @@ class WithoutAdapters:
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "policy"), name)
 
-    def __call__(self, batch: Batch, temperature: float = 1.0) -> Output:
+    def __call__(self, batch: Batch, temperature: float = 1.0, **options: Any) -> Any:
         with self._off():
-            return self.policy(batch, temperature)
+            return self.policy(batch, temperature, **options)
 
     forward = __call__
 

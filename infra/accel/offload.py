@@ -35,14 +35,16 @@ def stream_blocks(model: Transformer, pool: host.PinnedPool) -> None:
     model.new_cache = KVCache  # a CUDA graph gains nothing where each token waits for the copies
 
 
-def _visiting(forward: Callable[..., Tensor], block: Block, x: Tensor, *inputs: Any) -> Tensor:
+def _visiting(
+    forward: Callable[..., Tensor], block: Block, x: Tensor, *inputs: Any, **named: Any
+) -> Tensor:
     tables: list[dict[str, Any]] = [t for m in block.modules() for t in (m._parameters, m._buffers)]
     homes = [(t, name, w) for t in tables for name, w in t.items() if w is not None]
     try:
         for table, name, weight in homes:
             if host.on_host(weight):
                 table[name] = _Visit.apply(weight, x.device)
-        return forward(block, x, *inputs)
+        return forward(block, x, *inputs, **named)
     finally:
         for table, name, weight in homes:
             table[name] = weight

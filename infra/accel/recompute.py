@@ -21,10 +21,10 @@ def recompute_blocks(model: Transformer) -> None:
         block.forward = MethodType(functools.partial(_forward, forward.__func__), block)
 
 
-def _forward(forward: Callable[..., Tensor], block: Block, *inputs: Any) -> Tensor:
+def _forward(forward: Callable[..., Tensor], block: Block, *inputs: Any, **named: Any) -> Tensor:
     if not torch.is_grad_enabled():
-        return forward(block, *inputs)
-    # A block draws no random numbers.
-    x = checkpoint(forward, block, *inputs, use_reentrant=False, preserve_rng_state=False)
+        return forward(block, *inputs, **named)
+    # The second run draws the same random numbers, in case an edit has added dropout.
+    x = checkpoint(forward, block, *inputs, use_reentrant=False, preserve_rng_state=True, **named)
     torch.clear_autocast_cache()  # it would hold every block's bfloat16 weights to the pass's end
     return x

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from pages import SCRIPTS
 from scripts import flags
 
 import ppo
@@ -14,8 +15,6 @@ from infra.accel.compute import Compute
 from infra.cli import launch
 from infra.errors import UsageError
 from infra.record import config
-
-SCRIPTS = ["ppo", "grpo", "dpo", "sft", "rm"]
 
 
 @pytest.fixture(autouse=True)

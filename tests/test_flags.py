@@ -1,58 +1,96 @@
-"""Every flag is read and tested. Here are those that other tests reach only below the scripts."""
+"""Every flag is read in a real run. Here too are those that other tests set only in infra."""
 
-import ast
+import dataclasses
 import importlib
 import os
-import re
+import sys
+from contextlib import ExitStack
+from unittest import mock
 
 import pytest
 import torch
 from pages import SCRIPTS
 from probes import assert_same_gradient, load, refusal, traced, turn
-from scripts import ROOT, write_lines
+from scripts import ROOT, words, write_lines
 from test_report import _leveldb_records
 from tiny import edit_json, make_tokenizer
 
-from infra import sampler
-from infra.optim import CriticOptimArgs
+from infra import sampling
+from infra.cli import parse
 from infra.record import config
+from infra.rows.tasks import import_file
+
+# Flags that switch on the code which reads others.
+SHARED = "--eval-split 2 --eval-every 1 --patience 9 --schedule cosine --lora-rank 2"
+ROLLOUTS = """--reward {reward} --max-new-tokens 4 --group-size 2 --no-stop-penalty -1
+    --min-response-len 2 --short-penalty 1 --overlong-buffer 1 --dynamic-sampling
+    --penalty-mode add --quantize rollout"""
+SWITCHES = {
+    "ppo": ROLLOUTS + " --kl-target 1 --maxent-coeff 0.1 --process-reward {rm}",
+    "grpo": ROLLOUTS + " --advantage reinforce++ --update-epochs 2",
+}
+ELSEWHERE = {
+    *("config", "out_dir", "resume", "upload_to"),  # read before there is an Args, or by name
+    *("reward_timeout", "reward_tries", "sequence_parallel"),  # need a server, or ranks
+}
 
 
-def fields(script):
-    return config.flag_types(importlib.import_module(script).Args).keys()
+def classes(args):
+    yield type(args)
+    for value in vars(args).values():
+        yield from classes(value) if dataclasses.is_dataclass(value) else ()
 
 
-def attributes(path):
-    """The attributes that a file reads, other than to check them."""
-    tree = ast.parse(path.read_text(encoding="utf-8"))
-    for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef) and node.name == "__post_init__":
-            node.body = []
-    return {n.attr for n in ast.walk(tree) if isinstance(n, ast.Attribute)}
+def is_a_use(frame):
+    """Checking a flag, recording it, and copying or comparing its group do not count."""
+    if frame.f_code.co_name in ("replace", "_replace", "__eq__", "__hash__", "__repr__"):
+        return False
+    if frame.f_globals["__name__"] in ("infra.flags", "infra.record.config"):
+        return False
+    while frame and frame.f_code.co_name != "__post_init__":
+        frame = frame.f_back
+    return frame is None
+
+
+@pytest.fixture
+def unread(tiny_lm, tiny_rm, tmp_path):
+    """The flags that a script's `main` never reads from its real `Args` in two steps."""
+    (tmp_path / "varied.py").write_text(REWARD)
+
+    def unread(script, module):
+        answers = {"chosen": " a", "rejected": " b"} if script == "dpo" else {"completion": " a"}
+        rows = [{"prompt": str(i), "label": script == "sft" or i % 2, **answers} for i in range(6)]
+        inputs = "--model", tiny_lm, "--data", write_lines(tmp_path / "rows.jsonl", rows)
+        switches = SWITCHES.get(script, "").format(reward=tmp_path / "varied.py", rm=tiny_rm)
+        sizes = "--epochs 1 --batch-size 2 --device cpu --out-dir", tmp_path / "run"
+        args = parse(module.Args, script, "sentiment", words(*inputs, *sizes, SHARED, switches))
+        left = set(config.flatten(args))
+
+        def spy(self, name):
+            if name in left and is_a_use(sys._getframe(1)):
+                left.remove(name)
+            return object.__getattribute__(self, name)
+
+        with ExitStack() as stack:
+            for cls in classes(args):
+                stack.enter_context(mock.patch.object(cls, "__getattribute__", spy))
+            module.main(args)
+        return sorted(left - ELSEWHERE)
+
+    return unread
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
-def test_every_flag_is_read(script):
-    """A script's own by the script, or by infra if the script hands it all its `Args`."""
-    own = attributes(ROOT / f"{script}.py")
-    shared = set().union(*map(attributes, [ROOT / "generate.py", *ROOT.glob("infra/**/*.py")]))
-    by_name = {"out_dir", "resume", "upload_to", "config", *config.flag_types(CriticOptimArgs)}
-    assert fields(script) - own - shared - by_name == set()
-    declared = vars(importlib.import_module(script).Args)["__dataclass_fields__"].keys() & fields(
-        script
-    )
-    assert declared - own <= {"batch_size", "ref_model", "precompute_ref", "data"}
+def test_every_flag_is_read_in_a_real_run(script, unread):
+    assert unread(script, importlib.import_module(script)) == []
 
 
-def test_every_flag_is_set_by_some_test():
-    """Those that only run the manual's commands do not count."""
-    files = set(ROOT.glob("tests/test_*.py")) - {
-        ROOT / f"tests/test_{n}.py" for n in ("docs", "jobs")
-    }
-    text = "".join(file.read_text(encoding="utf-8") for file in files)
-    used = re.findall(r'--(?:no-)?([\w-]+)|\b(\w+)=|"(\w+)":', text)
-    names = {"".join(groups).replace("-", "_") for groups in used}
-    assert set().union(*map(fields, SCRIPTS)) - names == set()
+def test_a_flag_that_is_only_named_checked_and_recorded_counts_as_unread(unread, tmp_path):
+    text = (ROOT / "dpo.py").read_text(encoding="utf-8")
+    for old, new in ("args.label_smoothing", "0.0"), ("args.sft_coeff", "0.0"):
+        text = text.replace(old, new)
+    (tmp_path / "mine.py").write_text(text + "\n# args.sft_coeff\n", encoding="utf-8")
+    assert unread("dpo", import_file(str(tmp_path / "mine.py"))) == ["label_smoothing", "sft_coeff"]
 
 
 REWARD = "def reward(completion_ids, **_):\n    return [sum(ids) % 17 for ids in completion_ids]"
@@ -157,11 +195,11 @@ def test_stop_texts_end_a_response_but_not_before_min_new_tokens(train):
 def test_reinforce_plus_plus_is_ppo_with_values_of_zero(train, monkeypatch):
     """So PPO's --normalize-reward serves it. In the second step, the KL and the head could act."""
 
-    def same_draws(*args, real=sampler.generate, **options):
+    def same_draws(*args, real=sampling.generate, **options):
         torch.manual_seed(0)
         return real(*args, **options)
 
-    monkeypatch.setattr(sampler, "generate", same_draws)
+    monkeypatch.setattr(sampling, "generate", same_draws)
     common = "--steps 2 --group-size 4 --kl-coeff 0.5 --gamma 0.9 --lr 0.05 --adam-eps 0.1"
     as_ppo = "--value-coeff 0 --gae-lambda 1 --update-epochs 1"
     expected = train(common, "--advantage reinforce++", script="grpo").gradients[1]

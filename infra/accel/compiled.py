@@ -57,5 +57,6 @@ def _forward(
         return Block.forward(block, x, cos, sin, attend, *more, **named)
     forward, between_graphs = _compiled()
     x, cos, sin = vary(x, 0), vary(cos, 0), vary(sin, 0)
-    with torch.compiler.config.patch(dynamic_sources="L['self'].layer"):  # not a constant
+    settings: Any = torch.compiler.config
+    with settings.patch(dynamic_sources="L['self'].layer"):  # or each layer gets its own graph
         return forward(block, x, cos, sin, between_graphs(attend), *more, **named)

@@ -137,6 +137,12 @@ def test_a_loss_on_the_logits_equals_transformers(ranks, flags, tolerance, z_los
     assert step["grad_norm"] == pytest.approx(norm.item(), rel=tolerance)
 
 
+def test_the_logits_are_refused_where_ranks_split_the_vocabulary(z_loss):
+    job = spawn(2, run_file, *z_loss, "--tp 2")
+    assert job.statuses == [2, 2] and "leave out --tp" in job.output
+    assert "Traceback" not in job.output
+
+
 def test_the_reference_under_adapters_gives_the_initial_logits(tiny_lm, tmp_path):
     line = "logp, entropy, _ = policy(batch)"
     drift = """from infra.accel.lora import WithoutAdapters

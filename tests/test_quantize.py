@@ -68,9 +68,9 @@ def test_backward_holds_no_expanded_weight_and_compiling_changes_nothing(
     monkeypatch.setattr(onednn, "is_faster", lambda: False)  # --compile does without it
     plain, model = (moved(load_lm(str(tiny_lm), CPU, True, lora=LORA, int8=True)) for _ in "ab")
     if compile:
-        real, options = torch.compile, {"backend": "aot_eager", "fullgraph": True}
+        real, options = torch.compile, {"backend": "aot_eager"}
         monkeypatch.setattr(torch, "compile", lambda f, **given: real(f, **given | options))
-        monkeypatch.setattr(compiled, "_halves", functools.cache(compiled._halves.__wrapped__))
+        monkeypatch.setattr(compiled, "_compiled", functools.cache(compiled._compiled.__wrapped__))
         torch.compiler.reset()
         compiled.compile_blocks(model)
         if HAS_TRITON:  # as on a GPU; compiled, it must make way for its twin

@@ -23,6 +23,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from infra.dist.dtensors import chunk
+from infra.errors import require
 from kernels.logprobs import FusedLogprobs
 from model import Transformer
 
@@ -66,6 +67,12 @@ def split(model: Transformer, mesh: DeviceMesh, sequence_parallel: bool) -> None
     first = rank * -(-model.config.vocab_size // size)  # this rank's first token id
     vars(model.embed_tokens)["forward"] = functools.partial(_embed, model.embed_tokens, first)
     model.fused_logprobs = functools.partial(split_logprobs, model.fused_logprobs, group, first)
+    model.register_forward_pre_hook(_refuse_logits, with_kwargs=True)
+
+
+def _refuse_logits(model: Transformer, args: Any, kwargs: dict[str, Any]) -> None:
+    message = "this script asks for whole logits, but --tp splits the vocabulary; leave out --tp"
+    require(not kwargs.get("with_logits"), message)
 
 
 def _project(linear: Any, dim: int, rank: int, size: int, x: Tensor) -> Tensor:

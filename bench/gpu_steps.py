@@ -44,16 +44,20 @@ _COLUMNS = (
 
 
 def all_weights(toy: bool) -> bool:
-    return _compare("toy", _TOY_WORK[1:], 0, 2) if toy else _compare("qwen-1.5b", _WORK, 0, 16)
+    if toy:
+        return _compare("toy", _TOY_WORK[1:], 0, {"dpo": 1, "ppo": 1})
+    return _compare("qwen-1.5b", _WORK, 0, {"grpo": 16, "dpo": 4, "ppo": 8})
 
 
 def adapters(toy: bool) -> bool:
     """Adam's state for all weights of a 7B model would not fit one card."""
-    return _compare("toy", _TOY_WORK[:1], 2, 2) if toy else _compare("mistral-7b", _WORK, 16, 8)
+    if toy:
+        return _compare("toy", _TOY_WORK[:1], 2, {"grpo": 2})
+    return _compare("mistral-7b", _WORK, 16, {"grpo": 8, "dpo": 2, "ppo": 8})
 
 
-def _compare(shape: str, works: list[Workload], lora_rank: int, peer_rows: int) -> bool:
-    """The peers put `peer_rows` sequences through a pass."""
+def _compare(shape: str, works: list[Workload], lora_rank: int, peer_rows: dict[str, int]) -> bool:
+    """The peers put `peer_rows` responses or pairs through a pass: about what 80 GB holds."""
     trained = f"LoRA of rank {lora_rank}" if lora_rank else "all weights trained"
     print(f"{shape}, {trained}\n\n| {' | '.join(_COLUMNS)} |\n|{'---|' * len(_COLUMNS)}")
     passed = True
@@ -64,7 +68,7 @@ def _compare(shape: str, works: list[Workload], lora_rank: int, peer_rows: int) 
             write_weights(folder, folder is reward, Compute().torch_device)
         for work in works:
             job = prepare(work, str(policy), _STEPS, Path(name), str(reward))
-            passed &= _run_sides(replace(job, lora_rank=lora_rank), peer_rows)
+            passed &= _run_sides(replace(job, lora_rank=lora_rank), peer_rows[work.script])
     return passed
 
 
@@ -81,14 +85,22 @@ def _run_sides(job: Job, peer_rows: int) -> bool:
         if missing := [name for name in needed if not importlib.util.find_spec(name)]:
             print(f"| {script} | {peer} | {missing[0]} is not installed |")
             continue
-        rows = peer_rows // 2 if script == "dpo" else peer_rows  # its rows are pairs
         try:
-            result = run_peer(job, ours.lengths, rows, False, False, {}, installed=peer)
+            result = _run_fitting(job, ours, peer, peer_rows)
             check_lengths(result.lengths, ours.lengths, peer)
             _print_row(script, peer, result, ours)
         except (SystemExit, UsageError) as error:
             _print_failure(script, peer, error)
     return "falling back" not in ours.settings
+
+
+def _run_fitting(job: Job, ours: Result, peer: str, rows: int) -> Result:
+    try:
+        return run_peer(job, ours.lengths, rows, False, False, {}, installed=peer)
+    except SystemExit as error:
+        if rows == 1 or "OutOfMemoryError" not in str(error):
+            raise
+        return _run_fitting(job, ours, peer, rows // 2)
 
 
 def _print_failure(script: str, side: str, error: BaseException) -> None:

@@ -13,7 +13,7 @@ from model import Transformer
 _SIZES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads"
 _KEYS = "model_type", *_SIZES.split(), "num_key_value_heads", "tie_word_embeddings"
 _MODELS = {
-    "toy": ("llama", 320, 32, 32, 1, 2, 1, True),
+    "toy": ("qwen2", 320, 32, 32, 1, 2, 1, True),
     "llama-3m": ("llama", 320, 256, 768, 4, 4, 2, True),
     "smollm2-135m": ("llama", 49152, 576, 1536, 30, 9, 3, True),
     "qwen-1.5b": ("qwen2", 151936, 1536, 8960, 28, 12, 2, True),
@@ -37,7 +37,11 @@ def write_model(name: str, folder: Path, whole_vocabulary: bool = False) -> None
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["</s>"])
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>"}
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": "</s>",
+        "pad_token": "</s>",
+    }
     folder.mkdir()
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))

@@ -150,19 +150,22 @@ class Trainer:
             scores = [
                 scalars(self.scorer, x).gather(1, n) for x, n in zip(batches, ends, strict=True)
             ]
+        with self.phase("critic"):
+            olds = [scalars(self.critic, rows)[:, :-1] * rows.trained for rows in batches]
         with self.phase("update"):
-            for rows, logp_ref, score, end in zip(batches, references, scores, ends, strict=True):
+            for rows, logp_ref, score, end, old in zip(
+                batches, references, scores, ends, olds, strict=True
+            ):
                 logp = logps(self.policy, rows, self.spec["temperature"])
-                values = scalars(self.critic, rows)[:, :-1] * rows.trained
-                with torch.no_grad():
-                    rewards = (self.spec["kl_coeff"] * (logp_ref - logp)).scatter_add(
-                        1, end - 1, score
-                    )
-                    deltas = rewards + F.pad(values[:, 1:], (0, 1)) - values
-                    t = torch.arange(rows.width, device=_DEVICE)
-                    advantages = deltas @ (0.95 ** (t[:, None] - t)).tril()
-                value_terms = (values - (advantages + values.detach())) ** 2 / 2
-                terms = clipped(logp, logp.detach(), advantages) + 0.1 * value_terms
+                rewards = self.spec["kl_coeff"] * (logp_ref - logp.detach())
+                deltas = rewards.scatter_add(1, end - 1, score) + F.pad(old[:, 1:], (0, 1)) - old
+                t = torch.arange(rows.width, device=_DEVICE)
+                advantages = deltas @ (0.95 ** (t[:, None] - t)).tril()
+                terms = clipped(logp, logp.detach(), advantages)
+                (
+                    (terms * rows.trained).sum() / tokens
+                ).backward()  # one model's activations at a time
+                terms = 0.1 * (scalars(self.critic, rows)[:, :-1] - advantages - old) ** 2 / 2
                 ((terms * rows.trained).sum() / tokens).backward()
 
     def dpo(self, batches: list[Rows], responses: list[list[int]]) -> None:

@@ -19,6 +19,12 @@ _GROW_AFTER = 100  # optimiser steps without an overflow, so probing for a highe
 _LARGEST = 2.0**20
 
 
+def overflow_advice(model_dtype: torch.dtype) -> str:
+    """To end a message about numbers that are not finite."""
+    half = model_dtype == torch.float16
+    return "; a model that overflows float16 needs --dtype float32" if half else ""
+
+
 @dataclass
 class LossScale:
     """Ranks agree on it, since all of them see the same gradient norm."""
@@ -50,15 +56,13 @@ class LossScale:
             if shards.is_sharded(p) and p.grad is not None:
                 shards.local(p.grad).div_(self.value)
 
-    def update(self, finite: bool) -> bool:
-        """After a step. Returns whether the scale was lowered, which may cure an overflow."""
+    def update(self, finite: bool) -> None:
+        """After a step."""
         self.clean_steps = self.clean_steps + 1 if finite else 0
-        if self.clean_steps == _GROW_AFTER:
+        if not finite:
+            self.value = max(self.value / 2, 1.0)
+        elif self.clean_steps == _GROW_AFTER:
             self.value, self.clean_steps = min(2 * self.value, _LARGEST), 0
-        lowered = not finite and self.value > 1
-        if lowered:
-            self.value /= 2
-        return lowered
 
 
 def _is_whole_float32_weight(node: Any) -> bool:

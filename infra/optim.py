@@ -14,7 +14,7 @@ from infra import shards
 from infra.adam import Adam, Rule
 from infra.errors import UsageError, notify, require
 from infra.flags import NonNegative, Positive, Size
-from infra.loss_scale import LossScale
+from infra.loss_scale import LossScale, overflow_advice
 
 _Beta = Annotated[float, Ge(0), Lt(1)]
 _Schedule = Literal["constant", "linear", "cosine"]
@@ -147,22 +147,20 @@ class Optimizer:
         for rate, _, args, _ in self._groups:
             stats[rate] = self._rule(args).lr
 
-        cure = ""
+        advice = overflow_advice(torch.float16) if self._scale else ""
         if self._scale:
             stats["loss_scale"] = self._scale.value
-            if self._scale.update(finite):
-                cure = f" float16's loss scale falls to {self._scale.value:g}."
-        self._skips = 0 if finite or cure else self._skips + 1
+            self._scale.update(finite)
+        self._skips = 0 if finite else self._skips + 1
         if self._skips >= _MAX_SKIPS:
             raise UsageError(
                 f"the gradient was not finite in {_MAX_SKIPS} optimiser steps in a row; "
-                "lower --lr, or check the size of the rewards"
-                + "; a model that overflows float16 needs --dtype float32"
-                * bool(self._scale)
+                f"lower --lr, or check the size of the rewards{advice}"
             )
         if not finite:
             which = " for the tensors where" if self.args.optimizer_in_backward else ":"
-            notify(f"Skipped optimiser step {self.steps}{which} its gradient is not finite.{cure}")
+            note = f"Skipped optimiser step {self.steps}{which} its gradient is not finite."
+            notify(note + (f" The loss scale is halved{advice}." if self._scale else ""))
         return stats
 
     def _rule(self, args: OptimArgs, grad_scale: float = 1.0) -> Rule:

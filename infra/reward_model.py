@@ -12,6 +12,7 @@ from infra.compute import Compute
 from infra.encode import encode_responses, step_ends
 from infra.errors import UsageError, notify
 from infra.hf_config import raw_config
+from infra.loss_scale import overflow_advice
 from infra.parallel import infer
 from infra.reward_function import Completion, checked
 from infra.shapes import template_inputs
@@ -26,6 +27,7 @@ class _ScalarModel:
 
     def __init__(self, name: str, policy_tokenizer: Tokenizer | None, compute: Compute) -> None:
         self.name, self._compute = name, compute
+        self.advice = "check its weights" + overflow_advice(compute.torch_dtype)
         self._config = check_model(name, head="scalar")
         self.tokenizer = load_tokenizer(name)
         self.reads_policy_ids = bool(
@@ -83,7 +85,7 @@ class RewardModel:
             return checked(torch.cat(logits).tolist(), completions)
         except ValueError as error:
             raise UsageError(
-                f"reward model {self.name} returned {error}; check its weights"
+                f"reward model {self.name} returned {error}; {self._model.advice}"
             ) from None
 
     def _sample(self, completion: Completion) -> Sample:
@@ -137,6 +139,6 @@ class StepScorer:
         if not torch.cat(logits).isfinite().all():
             raise UsageError(
                 f"process reward model {self._model.name} returned NaN or infinity; "
-                "check its weights"
+                f"{self._model.advice}"
             )
         return list(zip(ends, logits, strict=True))

@@ -13,6 +13,7 @@ from infra import ranks
 from infra.errors import UsageError, notify, require
 from infra.flags import Count, NonNegative, Size
 from infra.inputs import Inputs
+from infra.loss_scale import overflow_advice
 from infra.parallel import gathered, infer
 from infra.quantize import int8_projections
 from infra.reward_model import StepScorer
@@ -225,10 +226,9 @@ class Sampler:
             responses = generating(policy, prompts, group_size, sampling)
         self.run.check_signals()
         if not torch.cat([r.output.logp for r in responses]).isfinite().all():
-            half = policy.compute_dtype == torch.float16
             raise UsageError(
                 "the policy's logits are not finite; lower --lr, or check --model"
-                + "; a model that overflows float16 needs --dtype float32" * half
+                + overflow_advice(policy.compute_dtype)
             )
         return responses
 

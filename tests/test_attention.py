@@ -48,7 +48,7 @@ def test_grouped_heads_need_no_math_back_end_and_layers_share_their_masks(seed, 
 
     with sdpa_kernel(BACKEND), torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
         out, _ = (attend(layer, *qkv) for layer in range(2))
-    masks = [x.data_ptr() for x in saved if x.dtype == dtype and x.isinf().any()]
+    masks = [x.data_ptr() for x in saved if x.dtype == dtype and x.isneginf().any()]
     assert len(masks) == 2 * len(set(masks)) > 0
 
     expected = by_definition(batch, window, *qkv).to(dtype)

@@ -34,6 +34,13 @@ aten = torch.ops.aten
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    """After eight variants of a function, torch would run it eagerly, and build no kernel."""
+    if torch.cuda.is_available():
+        torch.compiler.reset()
+
+
 def tiny(window=None, dtype=torch.float32):
     torch.manual_seed(0)
     model = Transformer(Config(60, 32, 48, 2, 4, 2, 16, window=window), scalar_head=True)

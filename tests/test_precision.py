@@ -190,20 +190,30 @@ def test_an_overflow_skips_the_step_and_lowers_the_scale_which_later_grows(model
         (size * policy(pack(SAMPLES, policy.device)).logp.mean()).backward()
         return optimizer.step()
 
-    optimizer.load_state_dict({"steps": 0, "skips": 0, "loss_scale": {"value": 2.0**20}})
+    optimizer.load_state_dict({"steps": 0, "skips": 0, "loss_scale": {"value": 2.0**12}})
     scales = []
-    while not math.isfinite((stats := step(1000))["grad_norm"]):
+    while not math.isfinite((stats := step(100))["grad_norm"]):
         scales.append(stats["loss_scale"])
         assert torch.equal(policy.norm.weight, start)
-    assert len(scales) > 10 and scales == [2 ** (20 - i) for i in range(len(scales))]
-    assert "loss scale falls to 524288" in capsys.readouterr().err
+    assert len(scales) > 1 and scales == [2 ** (12 - i) for i in range(len(scales))]
+    assert "The loss scale is halved" in capsys.readouterr().err
     assert not torch.equal(policy.norm.weight, start)
     with pytest.raises(UsageError, match="--dtype float32"):
-        for _ in range(30):
+        for _ in range(10):
             step(math.nan)
 
     scale = LossScale()
-    assert not any(scale.update(True) for _ in range(250)) and scale == LossScale(4096, 50)
+    for _ in range(250):
+        scale.update(True)
+    assert scale == LossScale(4096, 50)
+
+
+def test_a_reward_model_that_overflows_float16_names_the_cure(jobs, capsys):
+    file = make_model(jobs.folder / "large", "reward") / "model.safetensors"
+    save_file({k: x * 1000 if "mlp" in k else x for k, x in load_file(file).items()}, file)
+    with pytest.raises(SystemExit, match="2"):
+        jobs.alone("ppo", "mistral", f"--dtype float16 --reward {file.parent}")
+    assert "needs --dtype float32" in capsys.readouterr().err
 
 
 def test_a_float16_run_resumes_with_its_scale(train, monkeypatch):

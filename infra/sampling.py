@@ -11,6 +11,7 @@ from torch import Tensor
 
 from data import Example
 from generate import Response, Sampling, generate
+from infra.accel.loss_scale import overflow_advice
 from infra.accel.quantize import int8_projections
 from infra.dist import ranks
 from infra.dist.rank_batches import gathered, infer
@@ -162,10 +163,9 @@ class Sampler:
             responses = generating(policy, prompts, group_size, sampling)
         self.run.check_signals()
         if not torch.cat([r.output.logp for r in responses]).isfinite().all():
-            half = policy.compute_dtype == torch.float16
             raise UsageError(
                 "the policy's logits are not finite; lower --lr, or check --model"
-                + "; a model that overflows float16 needs --dtype float32" * half
+                + overflow_advice(policy.compute_dtype)
             )
         return responses
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from data import Sample
 from infra.accel.compute import Compute
+from infra.accel.loss_scale import overflow_advice
 from infra.dist.rank_batches import infer
 from infra.errors import UsageError, notify
 from infra.hf.model_config import raw_config
@@ -26,6 +27,7 @@ class _ScalarModel:
 
     def __init__(self, name: str, policy_tokenizer: Tokenizer | None, compute: Compute) -> None:
         self.name, self._compute = name, compute
+        self.advice = "check its weights" + overflow_advice(compute.torch_dtype)
         self._config = check_model(name, head="scalar")
         self.tokenizer = load_tokenizer(name)
         self.reads_policy_ids = bool(
@@ -83,7 +85,7 @@ class RewardModel:
             return checked(torch.cat(logits).tolist(), completions)
         except ValueError as error:
             raise UsageError(
-                f"reward model {self.name} returned {error}; check its weights"
+                f"reward model {self.name} returned {error}; {self._model.advice}"
             ) from None
 
     def _sample(self, completion: Completion) -> Sample:
@@ -137,6 +139,6 @@ class StepScorer:
         if not torch.cat(logits).isfinite().all():
             raise UsageError(
                 f"process reward model {self._model.name} returned NaN or infinity; "
-                "check its weights"
+                f"{self._model.advice}"
             )
         return list(zip(ends, logits, strict=True))

@@ -13,13 +13,18 @@ unchanged = { [ "$(origin $(1))" = file ] || [ "$($(1))" = "$(call saved,$(1),un
 REMAKE := $(shell $(foreach name,$(SETTINGS),$(call unchanged,$(name)) &&) \
 	.venv/bin/python $(IS_RECENT) 2>/dev/null || echo empty-venv)
 
-.PHONY: run test lint empty-venv
+.PHONY: run test quick lint empty-venv
 
 run: .venv/.run
 	.venv/bin/python ppo.py $(ARGS)
 
 test: .venv/.test
 	.venv/bin/python -m pytest -q -n 2 --dist loadfile
+
+# The maths, the model and the layout: what an edit to a script is likeliest to break.
+quick: .venv/.test
+	.venv/bin/python -m pytest -q -n 2 --dist loadfile tests/test_core tests/test_layers.py \
+		$(patsubst %,tests/test_scripts/test_%.py,ppo_maths ppo grpo dpo kto sft rm)
 
 lint: .venv/.test
 	.venv/bin/ruff check .

@@ -1,7 +1,7 @@
 """Us against TRL: the same model, tokens and precision, each in a process of its own, in turn.
 
-    python -m bench.compare
-    python -m bench.compare --work grpo --only ours --reuse earlier.json --micro-batch-tokens 1024
+    python -m bench compare
+    python -m bench compare --work grpo --only ours --reuse earlier.json --micro-batch-tokens 1024
 
 Flags that are not listed here go to our scripts. TRL is installed on first use, in environments
 of its own under ~/.cache/plainrlhf/peers, unless TRL_PYTHON names an interpreter.

@@ -1,8 +1,8 @@
 """Learning curves of PPO, GRPO and DPO on their default tasks, with TRL's beside the last two.
 
-    python -m bench.curves
-    python -m bench.curves --scripts grpo --sides ours --out runs/bench/grpo.json
-    python -m bench.curves --redraw runs/bench/curves.json --out docs/curves.json
+    python -m bench curves
+    python -m bench curves --scripts grpo --sides ours --out runs/bench/grpo.json
+    python -m bench curves --redraw runs/bench/curves.json --out docs/curves.json
 
 Both sides get the same rows in the same order, and the same reward and hyperparameters. Each
 finished run is saved at once, and the same command goes on where an earlier one was cut off.

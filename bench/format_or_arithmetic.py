@@ -1,6 +1,6 @@
 """Split a run's gain on the arithmetic task into format and arithmetic.
 
-    python -m bench.format_or_arithmetic runs/grpo-...
+    python -m bench format-or-arithmetic runs/grpo-...
 
 Format: the share of held-out responses that end by themselves, with a number in them.
 Arithmetic: each model's probability of the right number once `12 + 7 = ` has been written for it.

@@ -1,7 +1,7 @@
 """Everything to run when a GPU is at hand, with no network. Each section prints a Markdown table.
 
-    python -m bench.gpu
-    python -m bench.gpu --sections head steps-7b
+    python -m bench gpu
+    python -m bench gpu --sections head steps-7b
 
 Each section has a process and a time limit of its own, so it survives the failures of the others.
 The exit status is 1 if any has failed. Sizes are for an 80 GB card. Peers are timed if they are
@@ -52,11 +52,21 @@ class Args:
 
 
 def run_tests(toy: bool) -> bool:
-    files = [f"tests/test_{name}.py" for name in (["kernels_int8"] if toy else _TESTS)]
+    files = [
+        next(ROOT.glob(f"tests/*/test_{name}.py")) for name in (["kernels_int8"] if toy else _TESTS)
+    ]
     shared = [] if toy else ["-n", "auto", "--maxprocesses", "12"]  # they mostly compile
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")
-        command = [sys.executable, "-m", "pytest", "-q", *shared, f"--junitxml={report}", *files]
+        command: list[str | Path] = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            *shared,
+            f"--junitxml={report}",
+            *files,
+        ]
         status = subprocess.run(command, stdout=sys.stderr).returncode
         cases = list(ElementTree.parse(report).iter("testcase"))
     outcomes = "passed", "failure", "error", "skipped"

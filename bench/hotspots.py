@@ -1,6 +1,6 @@
 """Where one warm step of a workload spends its time: the top operators of each phase.
 
-    python -m bench.hotspots --work grpo
+    python -m bench hotspots --work grpo
 
 Times are self times on a CPU, and kernel times on a GPU. The profiler slows small operators, so
 decoding looks worse here than it is. Flags that are not listed here go to our script.

@@ -1,6 +1,6 @@
 """Judge a run of the sentiment task with a classifier that had no part in training.
 
-    python -m bench.judge runs/ppo-...
+    python -m bench judge runs/ppo-...
 
 For the first and last evaluation in samples.jsonl, it prints how many responses DistilBERT
 (fine-tuned on SST-2) calls negative, and two signs that the text is still English: the initial

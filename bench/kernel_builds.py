@@ -1,7 +1,7 @@
 """How each Triton kernel is built for each chip: its loads, registers, spills and shared memory.
 
-    python -m bench.kernel_builds
-    python -m bench.kernel_builds --chips sm_90 --kernels head-forward --tile 2
+    python -m bench kernel-builds
+    python -m bench kernel-builds --chips sm_90 --kernels head-forward --tile 2
 
 No GPU is needed, and nothing runs on one. Each kernel's own wrapper is called on tensors that have
 Llama 3.1 8B's shapes and no memory. Its launch is caught, specialised by Triton's own binder as it

@@ -1,6 +1,6 @@
 """Peak memory of the fused head against plain logits, over one forward and backward pass.
 
-    python -m bench.kernel_memory
+    python -m bench kernel-memory
 
 Each runs in a process of its own. The peak is what the pass adds to its inputs, gradients included.
 Exits with status 1 unless the fused kernels need under a quarter of what plain logits do.

@@ -1,6 +1,6 @@
 """Kill runs at random moments, resume them, and compare them with runs that were never broken.
 
-    python -m bench.kills --kills 60
+    python -m bench kills --kills 60
 
 A moment is a count of calls into C since the training loop began, so a seed picks about the same
 moments on a busy machine as on an idle one. Every other run counts only the calls inside its

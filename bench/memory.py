@@ -1,8 +1,8 @@
 """Predict a job's peak memory by running its script on fake tensors. It takes no GPU or weights.
 
-    python -m bench.memory --script dpo --model llama-8b -- --lora-rank 16 --batch-size 8
-    python -m bench.memory --named torchtune grpo-lora dpo-lora levanter
-    python -m bench.memory --named torchtune --measure
+    python -m bench memory --script dpo --model llama-8b -- --lora-rank 16 --batch-size 8
+    python -m bench memory --named torchtune grpo-lora dpo-lora levanter
+    python -m bench memory --named torchtune --measure
 
 The script's own flags come after `--`. With --measure the job also runs for real, on random
 weights, and the exit status is 1 if the predicted peak is off by over --tolerance.

@@ -1,6 +1,6 @@
 """How closely training with rounded weights and moments follows float32, at RLHF's small rates.
 
-    python -m bench.rounding
+    python -m bench rounding
 
 Each row fine-tunes the same model on the same sums, and gives its held-out loss, its gain as a
 share of float32's, and the loss of its export in transformers. The last line is the error of

@@ -1,6 +1,6 @@
 """How the time and memory of our GRPO step grow with group size, and with ten times the length.
 
-    python -m bench.scaling
+    python -m bench scaling
 
 Flags that are not listed here go to grpo.py.
 """

@@ -2,7 +2,7 @@
 
 It runs on the CPU, on Linux.
 
-python -m bench.weights
+python -m bench weights
 """
 
 import multiprocessing

@@ -1,4 +1,4 @@
-"""Small jobs for the tests of several ranks. To use: `from jobs import jobs  # noqa: F401`."""
+"""Small jobs for the tests of several ranks. conftest.py shares the `jobs` fixture."""
 
 import functools
 import itertools

@@ -1,4 +1,4 @@
-"""Very small runs, for tests of the plumbing. To use: `from runs import train  # noqa: F401`."""
+"""Very small runs, for tests of the plumbing. conftest.py shares the `train` fixture."""
 
 import functools
 import itertools

@@ -1,4 +1,3 @@
-# ruff: noqa: F811
 """The manual names only what exists, and its short commands run."""
 
 import contextlib
@@ -16,11 +15,8 @@ from unittest import mock
 
 import pytest
 import tyro
-from pages import FENCE, PAGES, SCRIPTS, commands, sandbox  # noqa: F401
+from pages import FENCE, PAGES, SCRIPTS, commands
 from scripts import ROOT, flags, run, steps
-from test_gpu_path import graphs  # noqa: F401
-from test_memory import apart  # noqa: F401
-from test_reward_server import serve  # noqa: F401
 
 from infra.record import config
 from infra.scoring.rewards import RewardArgs

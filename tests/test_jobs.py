@@ -1,4 +1,3 @@
-# ruff: noqa: F811
 """Other systems' jobs, read from docs/from/ and scaled down as docs/coming-from.md says."""
 
 import gzip
@@ -12,15 +11,12 @@ from pathlib import Path
 import pytest
 import torch
 from launcher import torchrun
-from pages import FENCE, PAGES, Command, commands, sandbox  # noqa: F401
+from pages import FENCE, PAGES, Command, commands
 from probes import load, logprobs, turn
 from pytest import approx
 from safetensors.torch import load_file, save_file
 from scripts import evaluations, read_lines, run, steps, write_lines
-from test_gpu_path import graphs  # noqa: F401
-from test_memory import apart  # noqa: F401
-from test_reward_server import serve  # noqa: F401
-from test_weights import resave
+from test_hf.test_weights import resave
 from tiny import IM_END, IM_START, make_model
 from tokenizer_cases import MISTRAL, TEMPLATES, unmarked, write_json
 

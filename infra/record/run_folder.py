@@ -42,7 +42,8 @@ _IMPLIED = {
     **{"lora_rank": 0, "quantize": [], "dynamic_sampling": False},
     **{"param_dtype": "float32", "optim_dtype": "float32"},
 }
-_DATA = {"data", "eval_data"}  # may move, where a checkpoint has the fingerprints of their rows
+# May change where a checkpoint has the fingerprints of the rows.
+_DATA = {"data", "eval_data", "encoding"}
 _SHARING_SECONDS = 65  # NFS may show an old listing of a folder for a minute
 
 

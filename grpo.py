@@ -211,7 +211,8 @@ class Rollout:
     logp_ref: Tensor | None  # [n], if the KL belongs in the loss
     advantages: Tensor  # [n]
     logp_sampler: Tensor | None = None  # [n] as decoding computed it
-    step: int = 0  # finished steps of the policy that sampled it
+    step: int | None = None  # of the run, in which it was sampled
+    stale: bool = False  # it is trained on in a later step
 
 
 def respond(
@@ -228,11 +229,17 @@ def sample_groups(
 ) -> tuple[list[Response], Tensor]:
     """One step's responses and scores [B]. Dynamic sampling draws until enough groups differ."""
     size, wanted = args.group_size, args.batch_size * args.group_size
+
+    def draw() -> tuple[list[Response], Tensor]:
+        return respond(policy, sampler.next_batch(), size, sampler, stats)
+
+    if not args.dynamic_sampling:
+        return draw()
+    if hasattr(sampler, "fill"):  # an older fork's sampler has its own way to redraw
+        return sampler.fill(draw, informative, size, args.max_draws, stats)
     kept, kept_scores = list[Response](), []
     for draws in range(1, args.max_draws + 1):
-        responses, scores = respond(policy, sampler.next_batch(), size, sampler, stats)
-        if not args.dynamic_sampling:
-            return responses, scores
+        responses, scores = draw()
         keep = informative(scores.view(-1, size)).repeat_interleave(size)
         stats.add(no_signal=~keep)
         kept += compress(responses, keep.tolist())
@@ -286,26 +293,19 @@ def rollout(
     if inexact:
         advantages = advantages * importance(logp_old, logp_sampler, args.max_importance)
     return Rollout(
-        responses, lengths, logp_old, logp_ref, advantages, logp_sampler, sampler.run.step
+        responses, lengths, logp_old, logp_ref, advantages, logp_sampler, sampler.run.step + 1
     )
 
 
 @phase("update")
-def update(
-    policy: Transformer,
-    optimizer: Optimizer,
-    r: Rollout,
-    args: Args,
-    stats: Stats,
-    stale: bool = False,  # whether the policy has moved since it sampled `r`
-) -> None:
+def update(policy: Transformer, optimizer: Optimizer, r: Rollout, args: Args, stats: Stats) -> None:
     """One or more epochs over a rollout, with an optimiser step per minibatch of `rows`."""
     budget, clip_high = args.compute.micro_batch_tokens, args.clip_high or args.clip
     groups = torch.arange(len(r.responses)).view(-1, args.group_size)
     # A response with no advantage has no gradient, unless the loss has other terms.
     other_terms = r.logp_ref is not None or args.entropy_coeff > 0
     has_gradient = [other_terms or bool(a.any()) for a in r.advantages.split(r.lengths.tolist())]
-    on_policy = not stale  # until the first optimiser step, the old policy is this one
+    on_policy = not r.stale  # until the first optimiser step, the old policy is this one
 
     for _ in range(args.update_epochs):
         # Shuffled by group: none is split if --minibatch-size is a multiple of --group-size.
@@ -379,7 +379,8 @@ def main(args: Args) -> None:
         for step in run.steps():
             stats = Stats()
             r = rollout(policy, reference, sampler, args, stats)
-            update(policy, optimizer, r, args, stats, stale=r.step < step - 1)
+            r.stale = r.step not in (None, step)  # only in a fork that queues its rollouts
+            update(policy, optimizer, r, args, stats)
             run.log(stats)
             if run.evaluation_due():
                 with run.evaluation(seed=args.run.seed + 1) as stats:

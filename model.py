@@ -305,4 +305,6 @@ def infer(
 
 def __getattr__(name: str) -> Any:
     """For programs from when generation was in this file."""
-    return importlib.import_module("infra.moved").find_name(__name__, name)
+    if name in "KVCache Response Sampling completes generate next_tokens sampling_probs".split():
+        return getattr(importlib.import_module("generate"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -295,11 +295,18 @@ def sample_groups(
 ) -> tuple[list[Response], Tensor]:
     """One step's responses and scores [B]. Dynamic sampling draws until enough groups differ."""
     size, wanted = args.group_size, args.batch_size * args.group_size
+
+    def draw() -> tuple[list[Response], Tensor]:
+        return respond(policy, sampler.next_batch(), size, sampler, stats, args)
+
+    if hasattr(sampler, "sample_scored"):  # an older fork's sampler has its own ways to draw
+        rule = informative if args.dynamic_sampling else None
+        return sampler.sample_scored(policy, size, stats, rule, args.max_draws)
+    if not args.dynamic_sampling:
+        return draw()
     kept, kept_scores = list[Response](), []
     for draws in range(1, args.max_draws + 1):
-        responses, scores = respond(policy, sampler.next_batch(), size, sampler, stats, args)
-        if not args.dynamic_sampling:
-            return responses, scores
+        responses, scores = draw()
         keep = informative(scores.view(-1, size)).repeat_interleave(size)
         stats.add(no_signal=~keep)
         kept += compress(responses, keep.tolist())
@@ -394,7 +401,7 @@ def update(
 ) -> None:
     """A few epochs over one rollout, with an optimiser step per minibatch of `rows`."""
     budget, clip_high = args.compute.micro_batch_tokens, args.clip_high or args.clip
-    on_policy = True  # until the first optimiser step, the policy is the one that sampled
+    first = True  # optimiser step, in which the policy is still the one that sampled
     for _ in range(args.update_epochs):
         for rows in torch.randperm(len(r.responses)).split(args.minibatch_size or len(r.responses)):
             weights = loss_weights(r.lengths, rows, args.loss_mean, args.sampling.max_new_tokens)
@@ -418,10 +425,10 @@ def update(
                 stats.tally(loss=loss)
                 stats.add(policy_loss=policy_terms, value_loss=value_terms, clip_fraction=clipped)
                 stats.add(approx_kl=(logp - r.logp_old[i]) ** 2 / 2)  # k2
-                if on_policy and r.logp_sampler is not None:
+                if first and r.logp_sampler is not None:
                     stats.add(sampler_kl=kl_estimate(r.logp_sampler[i], logp, "k3"))
             stats.add(loss=stats.total("loss"), **optimizer.step())
-            on_policy = False
+            first = False
 
 
 def evaluate(policy: Transformer, sampler: Sampler, run: Run, args: Args) -> None:

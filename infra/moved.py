@@ -39,13 +39,9 @@ MODULES |= {
     for name in ("memory_checks", "reference", "rollout_flags", "sampler")
 }
 
-# By the module that they have left: new home -> names.
+# By the module that they have left: new home -> names. Files outside infra/ serve their own.
 NAMES = {
-    "kernels.int8": {"kernels.select": "select_int8"},
     "infra.inputs": {"infra.retired.inputs": "Inputs"},
-    "model": {
-        "generate": "KVCache Response Sampling completes generate next_tokens sampling_probs"
-    },
     "infra.dist.ranks": {"infra.dist.layout": "arrange"},
 }
 

@@ -47,13 +47,14 @@ class RowTable:
         lines = torch.tensor(self._lines(rows, held_out))
         if self._ahead is not None:  # resuming overwrites `table`, perhaps with gaps
             gaps = lines[self.table[lines].isnan().any(dim=1)]
-            self.table[gaps] = self._ahead[gaps]
+            self.table.data[gaps] = self._ahead[gaps]
         return list(itertools.compress(rows, self.table[lines].isnan().any(dim=1)))
 
     def write(self, rows: list[Example], held_out: bool, values: Tensor) -> None:
         """In one write, which a signal cannot split, and one value for a row that came twice."""
+        # Through `data`, so as not to count as a change: a filled gap may be saved at any moment.
         known = dict(zip(self._lines(rows, held_out), values.view(len(rows), -1), strict=True))
-        self.table[list(known)] = torch.stack(list(known.values())).cpu()
+        self.table.data[list(known)] = torch.stack(list(known.values())).cpu()
 
     def read(self, rows: list[Example], held_out: bool) -> Tensor:
         """[rows, width]"""

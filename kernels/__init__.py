@@ -5,6 +5,7 @@ called `kernels`, which this folder would hide from any reward function that use
 So the two share the name: whatever is not found here is looked up there, on first use.
 """
 
+import contextlib
 import functools
 import importlib.util
 import pkgutil
@@ -13,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 __path__ = pkgutil.extend_path(__path__, __name__)  # finds the other package's submodules
-importlib.import_module("infra")  # which serves the old paths of modules that have left this folder
+with contextlib.suppress(ModuleNotFoundError):  # this folder also works without it
+    importlib.import_module("infra.moved")  # serves the old paths of modules that have left
 
 
 @functools.cache

@@ -26,4 +26,6 @@ def cpu_int8(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
 
 def __getattr__(name: str) -> Any:
     """For programs from when `select_int8` was in this file."""
-    return importlib.import_module("infra.moved").find_name(__name__, name)
+    if name == "select_int8":
+        return getattr(importlib.import_module("kernels.select"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -22,6 +22,7 @@ from safetensors.torch import load_file
 from scripts import ROOT, read_lines, run, steps
 from scripts import flags as parsed
 
+import grpo
 import ppo
 from generate import Sampling
 from infra.accel.lora import Lora
@@ -162,9 +163,10 @@ def run_fork(script, words):
         runpy.run_path(str(Path(__file__).parent / "forks" / f"{script}.py"), run_name="__main__")
 
 
+@pytest.mark.parametrize("runner", [run, run_fork])
 @pytest.mark.parametrize("script", RUNS)
-def test_a_fork_of_a_released_script_trains_as_it_did(script, last_release):
-    run_fork(script, f"--config {script}/config.json --out-dir again")
+def test_a_script_and_its_released_fork_train_as_the_release_did(script, runner, last_release):
+    runner(script, f"--config {script}/config.json --out-dir again")
     assert_same_steps(steps(Path("again")), steps(Path(script)))
     assert sampled("again") == sampled(script)
 
@@ -206,6 +208,18 @@ def test_a_released_fork_trains_as_it_did_on_two_ranks(script, last_release):
 def run_fork_in(folder, script, words):
     os.chdir(folder)
     run_fork(script, words)
+
+
+def test_todays_grpo_main_takes_a_released_rollout_and_update(last_release, monkeypatch):
+    rollout, update = grpo.rollout, grpo.update
+
+    def five_fields(*args):
+        return grpo.Rollout(*list(vars(rollout(*args)).values())[:5])
+
+    monkeypatch.setattr(grpo, "rollout", five_fields)
+    monkeypatch.setattr(grpo, "update", lambda *args: update(*args))
+    run("grpo", "--config grpo/config.json --out-dir again --dtype bfloat16")
+    assert [line["approx_kl"] for line in steps(Path("again"))] == [0] * 4
 
 
 def test_todays_ppo_rollout_honours_a_released_samplers_callback(last_release):

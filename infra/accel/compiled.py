@@ -35,7 +35,7 @@ def vary(x: Tensor, *dims: int) -> Tensor:
 
 
 @functools.cache
-def _compiled() -> tuple[Callable[..., Tensor], Callable[[Attend], Attend]]:
+def _compiled(kind: type[Block]) -> tuple[Callable[..., Tensor], Callable[[Attend], Attend]]:
     """`Block.forward`, and a wrapper for its `attend`. Made late: the compiler is slow to load."""
 
     class BetweenGraphs:
@@ -46,7 +46,7 @@ def _compiled() -> tuple[Callable[..., Tensor], Callable[[Attend], Attend]]:
         def __call__(self, *inputs: Any) -> Tensor:
             return vary(self.attend(*inputs).contiguous(), 0)
 
-    return compile_for_any_length(Block.forward), BetweenGraphs
+    return compile_for_any_length(kind.forward), BetweenGraphs
 
 
 def _forward(
@@ -54,8 +54,8 @@ def _forward(
 ) -> Tensor:
     # Compiled code lacks autocast's cache, so generation would cast every weight for every token.
     if isinstance(getattr(attend, "__self__", None), KVCache):
-        return Block.forward(block, x, cos, sin, attend, *more, **named)
-    forward, between_graphs = _compiled()
+        return type(block).forward(block, x, cos, sin, attend, *more, **named)
+    forward, between_graphs = _compiled(type(block))
     x, cos, sin = vary(x, 0), vary(cos, 0), vary(sin, 0)
     settings: Any = torch.compiler.config
     with settings.patch(dynamic_sources="L['self'].layer"):  # or each layer gets its own graph

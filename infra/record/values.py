@@ -258,6 +258,7 @@ def _field_names(cls: type) -> tuple[str, ...] | None:
 def _find_class(name: str, module: str, saved: frozenset[str]) -> Any:
     """Only among those that exist. A script's module depends on how it was started."""
     named = (cls for cls in _subclasses(object) if cls.__qualname__ == name)
+    named = (cls for cls in named if not hasattr(cls, "__del__"))  # which would run on its fields
     found = [cls for cls in named if (own := _field_names(cls)) is not None and saved >= set(own)]
     if not found:
         raise ValueError(f"no dataclass {name} with the fields {sorted(saved)} is defined")

@@ -1,6 +1,5 @@
 """The sampler that took a script's whole `Args`, and drew, dropped and evaluated for it."""
 
-import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -22,12 +21,6 @@ from model import Transformer
 _Scored = tuple[list[Response], Tensor]  # P x G responses, and their scores
 _Filter = Callable[[Tensor], Tensor]  # from scores [P, G], which groups to keep [P]
 _UNSCORED_BATCHES = 20
-
-
-class _Deferred(list[Response]):
-    """Responses that `score` has yet to get from the `respond` callback."""
-
-    request: tuple[Transformer, int]
 
 
 class Sampler(sampling.Sampler):
@@ -55,11 +48,6 @@ class Sampler(sampling.Sampler):
         group_size: int = 1,
         stop: Sequence[str] = (),
     ) -> list[Response]:
-        # Today's ppo.py knows no callback, but its released `rollout` must still honour one.
-        if self._respond and "UNSCORED_BATCHES" in sys._getframe(1).f_globals:
-            deferred = _Deferred()
-            deferred.request = policy, group_size
-            return deferred
         sampler = self.at_temperature(self.args.eval_temperature if self.run.evaluating else None)
         return sampling.Sampler.generate(sampler, policy, prompts, group_size, stop)
 
@@ -70,11 +58,7 @@ class Sampler(sampling.Sampler):
         stats: Stats,
         unjudged: float | None = None,
     ) -> Tensor:
-        if not isinstance(responses, _Deferred):
-            return super().score(examples, responses, stats, self._unjudged)
-        policy, group_size = responses.request
-        responses[:], scores = self._answer(policy, examples, group_size, stats)
-        return scores
+        return super().score(examples, responses, stats, self._unjudged)
 
     def _answer(
         self, policy: Transformer, examples: list[Example], group_size: int, stats: Stats

@@ -17,8 +17,17 @@ _ENCODINGS = "utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32
 # chardet is shown a file's start if that has a mark or a zero byte, and else its first accents.
 # It is shown little, or one stray byte further on would turn a UTF-8 file into Windows-1252.
 _TELLING_START = re.compile(rb"\xef\xbb\xbf|\xff\xfe|\xfe\xff|[^\0]{0,3}\0")
+# By which of the first four bytes are not zero. chardet misreads these if little else is ASCII.
+_UNMARKED: dict[tuple[int, ...], str] = {
+    (1, 0, 1, 0): "utf-16-le",
+    (0, 1, 0, 1): "utf-16-be",
+    (1, 0, 0, 0): "utf-32-le",
+    (0, 0, 0, 1): "utf-32-be",
+}
 _SAMPLE_SIZE, _ACCENTS = 128, 4
 _FIRST_ACCENT = re.compile(r".{0,30}[^\0-\x7f].{0,30}")
+# Not every valid pair counts: the end of a German quotation, ß“, is one by accident.
+_UTF8 = re.compile(rb"[\xc2-\xc5][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
 _FIX = "save the file as UTF-8, or name a data file's encoding, as in --encoding cp1250"
 
 _BAD = "\udfff"  # stands for undecodable bytes, so that their line can be counted
@@ -57,6 +66,9 @@ def text_chunks(
                 f"{place(text, text.index(_BAD))}: bytes that are not {_spelt(used)}, so the file "
                 f"has another encoding, mixes two or is cut short; {_FIX}"
             )
+        if used == "cp1252" and not encoding and (mixed := _UTF8.search(text.encode(used))):
+            where = place(text, mixed.start())
+            raise UsageError(f"{where}: the file mixes UTF-8 with another encoding; {_FIX}")
         if all_ascii and not text.isascii() and not used.startswith("utf"):
             all_ascii, found = False, _FIRST_ACCENT.search(text)
             assert found is not None
@@ -82,7 +94,8 @@ def _decode(
     data, first = stream.read(size), True
     if encoding is None and _TELLING_START.match(data):
         data += stream.read(_SAMPLE_SIZE)
-        encoding = _guess(data[:_SAMPLE_SIZE] * 4)  # repeated, since a tiny file tells too little
+        encoding = _UNMARKED.get(tuple(map(bool, data[:4])))
+        encoding = encoding or _guess(data[:_SAMPLE_SIZE] * 4)  # a tiny file would tell too little
     while encoding is None and data and data.isascii():
         yield newlines.decode(data.decode()), "ascii"
         data, first = stream.read(size), False

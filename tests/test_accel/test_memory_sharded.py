@@ -71,7 +71,7 @@ def test_8_bit_state_moves_from_one_rank_to_two_and_back_and_rounds_alike(tmp_pa
     checkpoint.save(tmp_path / "one", optimizer.tensors(), {})
     norm = step(module, optimizer, uncut)
 
-    code = "import sys; sys.path.append('tests'); from test_memory_sharded import *; "
+    code = "import sys; sys.path.append('tests'); from test_accel.test_memory_sharded import *; "
     calls = [f"rank_main({rank}, Path({str(tmp_path)!r}))" for rank in range(2)]
     options = {"cwd": ROOT, "stdout": subprocess.PIPE}
     ranks = [subprocess.Popen([sys.executable, "-c", code + call], **options) for call in calls]

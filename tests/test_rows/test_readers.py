@@ -24,6 +24,7 @@ from infra.rows import text_files
 from infra.rows.limits import MAX_DEPTH, MAX_ROW_SIZE
 from infra.rows.readers import read_rows
 from infra.rows.text_files import read_text
+from infra.storage.charsets import text_chunks
 from infra.storage.files import LocalFile
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -456,3 +457,15 @@ def test_memory_does_not_grow_with_the_file(name):
         assert tracemalloc.get_traced_memory()[1] < Path(name).stat().st_size / 4
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("text", ["q,a\nहिन्दी,x\n", "20°C", "id\n" + "😀" * 50])
+def test_a_wide_file_with_no_mark_and_little_ascii_is_read(encoding, text):
+    assert "".join(text_chunks("f", io.BytesIO(text.encode(encoding)))) == text
+
+
+@pytest.mark.parametrize("start", [b"caf\xe9\n" * 5, "é\n".encode() + b"a\x92\n"])
+def test_utf_8_in_a_file_that_is_not_all_utf_8_is_refused(start):
+    with pytest.raises(UsageError, match=r"f, line \d.*(mixes|not UTF-8)"):
+        list(text_chunks("f", io.BytesIO(start + "naïve 中文\n".encode())))

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tarfile
 import tomllib
 from importlib import metadata
 from pathlib import Path
@@ -98,6 +99,17 @@ def test_two_ranks_make_one_run(site, tiny_lm, tmp_path):
     flags = "-m plainrlhf ppo --device cpu --model", tiny_lm, SMALL
     call(PYTHON, torchrun, *flags, cwd=tmp_path, site=site)  # apart, they would fight over run/
     assert len(steps(tmp_path / "run")) == 1 and (tmp_path / "run/final/config.json").exists()
+
+
+def test_a_released_fork_resumes_its_checkpoint_on_the_installed_source(site, tmp_path):
+    with tarfile.open(ROOT / "tests/released_runs.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    old, fork = steps(tmp_path / "grpo"), shutil.copy(ROOT / "tests/forks/grpo.py", tmp_path)
+    source = site / "plainrlhf/source"
+    call(PYTHON, Path(fork), "--config grpo/config.json --resume", cwd=tmp_path, site=source)
+    new = steps(tmp_path / "grpo")
+    assert new[3]["seconds"] != old[3]["seconds"]
+    assert new[3]["grad_norm"] == pytest.approx(old[3]["grad_norm"], rel=1e-3)
 
 
 def test_init_copies_a_fork_that_runs_its_edits(command, site, tiny_lm, tmp_path):

@@ -35,7 +35,9 @@ def vary(x: Tensor, *dims: int) -> Tensor:
 
 
 @functools.cache
-def _compiled(kind: type[Block]) -> tuple[Callable[..., Tensor], Callable[[Attend], Attend]]:
+def _compiled(
+    forward: Callable[..., Tensor],
+) -> tuple[Callable[..., Tensor], Callable[[Attend], Attend]]:
     """`Block.forward`, and a wrapper for its `attend`. Made late: the compiler is slow to load."""
 
     class BetweenGraphs:
@@ -46,7 +48,7 @@ def _compiled(kind: type[Block]) -> tuple[Callable[..., Tensor], Callable[[Atten
         def __call__(self, *inputs: Any) -> Tensor:
             return vary(self.attend(*inputs).contiguous(), 0)
 
-    return compile_for_any_length(kind.forward), BetweenGraphs
+    return compile_for_any_length(forward), BetweenGraphs
 
 
 def _forward(
@@ -55,7 +57,7 @@ def _forward(
     # Compiled code lacks autocast's cache, so generation would cast every weight for every token.
     if isinstance(getattr(attend, "__self__", None), KVCache):
         return type(block).forward(block, x, cos, sin, attend, *more, **named)
-    forward, between_graphs = _compiled(type(block))
+    forward, between_graphs = _compiled(type(block).forward)
     x, cos, sin = vary(x, 0), vary(cos, 0), vary(sin, 0)
     settings: Any = torch.compiler.config
     with settings.patch(dynamic_sources="L['self'].layer"):  # or each layer gets its own graph

@@ -143,8 +143,10 @@ def run_pairs(
 
 
 def main(args: Args) -> None:
-    run, flags = Run(args), (args.models, args.compute, args.data, args.batch_size)
-    setup = Setup(run, *flags, "pairs", add_eos=args.add_eos)
+    run = Run(args)
+    setup = Setup(
+        run, args.models, args.compute, args.data, args.batch_size, "pairs", add_eos=args.add_eos
+    )
     setup.check_models(reference=True, ref_model=args.ref_model)
     setup.check_one_pass(args.optim, args.batch_size)
     known = RowTable(setup, run, width=2)

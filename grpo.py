@@ -262,7 +262,7 @@ def rollout(
     stopped = torch.tensor([response.stopped for response in responses], device=policy.device)
     logp_old = logp_sampler = torch.cat([response.output.logp for response in responses])
     inexact = "rollout" in args.compute.quantize  # an int8 copy sampled
-    reused = optimizer_steps(args, 1) > 1  # if not, `update` never reads logp_old
+    reused = optimizer_steps(args, 1) > 1  # if not, only a stale rollout reads logp_old
     # In 16 bits, decoding and training round differently, by more than GSPO's tiny clip.
     if inexact or (reused and args.ratio == "sequence" and policy.compute_dtype != torch.float32):
         logp_old = sampler.infer(policy, responses).logp
@@ -363,8 +363,17 @@ def check_flags(setup: Setup, args: Args) -> None:
 
 
 def main(args: Args) -> None:
-    run, flags = Run(args), (args.models, args.compute, args.data, args.batch_size)
-    setup = Setup(run, *flags, "prompts", args.sampling, args.rewards)
+    run = Run(args)
+    setup = Setup(
+        run,
+        args.models,
+        args.compute,
+        args.data,
+        args.batch_size,
+        "prompts",
+        args.sampling,
+        args.rewards,
+    )
     check_flags(setup, args)
     sampler = Sampler(args.sampler, setup, run)
 

@@ -339,6 +339,7 @@ def rollout(
         f"the rewards returned None for all responses of {UNSCORED_BATCHES} batches in a row; "
         "give a --reward that applies to these rows",
     )
+    # Responses to which no reward applies are left out.
     responses, scores = list(compress(responses, scored.tolist())), scores[scored]
     lengths = torch.tensor([response.length for response in responses], device=policy.device)
     stopped = torch.tensor([response.stopped for response in responses], device=policy.device)
@@ -460,8 +461,17 @@ def check_flags(setup: Setup, args: Args) -> None:
 
 
 def main(args: Args) -> None:
-    run, flags = Run(args), (args.models, args.compute, args.data, args.batch_size)
-    setup = Setup(run, *flags, "prompts", args.sampling, args.rewards)
+    run = Run(args)
+    setup = Setup(
+        run,
+        args.models,
+        args.compute,
+        args.data,
+        args.batch_size,
+        "prompts",
+        args.sampling,
+        args.rewards,
+    )
     sampler = Sampler(args.sampler, setup, run, args.process_reward, args.step_separator)
     critic_name = setup.check_critic(args.critic, sampler.reward_models)
     check_flags(setup, args)

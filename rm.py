@@ -10,7 +10,7 @@ The default task brings settings that differ from Args: see SETTINGS in tasks/se
 
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -115,10 +115,18 @@ def evaluate(model: Transformer, setup: Setup, run: Run, args: Args) -> None:
 
 
 def main(args: Args) -> None:
-    run, flags = Run(args), (args.models, args.compute, args.data, args.batch_size)
-    options: dict[str, Any] = {"add_eos": args.add_eos, "step_separator": args.step_separator}
+    run = Run(args)
     setup = Setup(
-        run, *flags, "labelled", head="any", targets=lambda row: targets(row, args), **options
+        run,
+        args.models,
+        args.compute,
+        args.data,
+        args.batch_size,
+        "labelled",
+        head="any",
+        targets=lambda row: targets(row, args),
+        add_eos=args.add_eos,
+        step_separator=args.step_separator,
     )
     setup.check_models()
     setup.check_one_pass(args.optim, args.batch_size)

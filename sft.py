@@ -64,9 +64,16 @@ def evaluate(policy: Transformer, setup: Setup, run: Run, args: Args) -> None:
 
 
 def main(args: Args) -> None:
-    run, flags = Run(args), (args.models, args.compute, args.data, args.batch_size)
+    run = Run(args)
     setup = Setup(
-        run, *flags, "demonstrations", targets=lambda row: targets(row, args), add_eos=args.add_eos
+        run,
+        args.models,
+        args.compute,
+        args.data,
+        args.batch_size,
+        "demonstrations",
+        targets=lambda row: targets(row, args),
+        add_eos=args.add_eos,
     )
     setup.check_models()
     setup.check_one_pass(args.optim, args.batch_size)

@@ -4,9 +4,10 @@ import difflib
 import glob
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import bracex
 import fsspec
 
 from infra.errors import UsageError, notify
@@ -16,7 +17,6 @@ from infra.storage.urls import redact, remote_errors
 
 __all__ = ["DataFile", "resolve"]
 
-_BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
 _WILDCARD = re.compile(r"[*?[]")
 
 
@@ -25,35 +25,13 @@ def resolve(spec: str, default_split: str = "train") -> list[DataFile]:
     if not spec.strip():
         raise UsageError("the data path is empty; name a file, folder, URL or hub data set")
     spec = spec.removeprefix("file://")
-    if _exists(spec):
+    if os.path.lexists(os.path.expanduser(spec)):
         return _local(spec)
     if HUB_SPEC.fullmatch(spec) and not is_data(spec) and not _near_miss(spec):
         return hub_files(spec, default_split)
-    # By part, since nested braces give some parts twice.
-    found = {part: _remote(part) if "://" in part else _local(part) for part in _expand(spec)}
-    return [file for files in found.values() for file in files]
-
-
-def _expand(spec: str) -> Iterator[str]:
-    """The shell's {a,b} and {00..12}, for when quotes or a config file kept it from them."""
-    found = _BRACES.search(spec)
-    if not found:
-        yield spec
-        return
-    first, last, listed = found.groups()
-    if listed is None:
-        padded = any(len(end) > 1 and end.startswith("0") for end in (first, last))
-        width = max(len(first), len(last)) if padded else 0
-        step = 1 if int(first) <= int(last) else -1
-        choices = (str(n).zfill(width) for n in range(int(first), int(last) + step, step))
-    else:
-        choices = (choice for choice in listed.split(","))
-    for choice in choices:
-        yield from _expand(spec[: found.start()] + choice + spec[found.end() :])
-
-
-def _exists(spec: str) -> bool:
-    return os.path.lexists(os.path.expanduser(spec))
+    # The shell's {a,b} and {00..12}, for when quotes or a config file kept it from them.
+    parts = bracex.expand(spec, keep_escapes=True, limit=0)
+    return [file for part in parts for file in (_remote if "://" in part else _local)(part)]
 
 
 def _local(spec: str) -> list[DataFile]:
@@ -61,14 +39,14 @@ def _local(spec: str) -> list[DataFile]:
     if os.path.isfile(path):
         return [LocalFile(spec, Path(path))]
     if os.path.isdir(path):
-        names = _data_files(spec, list(_walk(path)), root=path)
+        names = _data_files(spec, _walk(path), path)
     elif os.path.exists(path):
         raise UsageError(f"{spec} is a pipe or device, which cannot be read twice; save it first")
     elif _WILDCARD.search(spec):
         matches = glob.glob(path, recursive=True)
         groups = (_walk(match) if os.path.isdir(match) else [match] for match in matches)
         found = {os.path.normpath(file) for group in groups for file in group}
-        names = _data_files(spec, list(found), root=_glob_root(path), pattern=True)
+        names = _data_files(spec, found, path, pattern=True)
     elif os.path.islink(path):
         raise UsageError(f"{spec} links to {os.readlink(path)}, which is missing; mend the link")
     else:
@@ -118,16 +96,14 @@ def _remote(url: str) -> list[DataFile]:
     files = [key for key, info in found.items() if info["type"] == "file" and key[-1] != "/"]
     return [
         RemoteFile(filesystem.unstrip_protocol(file), filesystem, file, found[file])
-        for file in _data_files(redact(url), files, _glob_root(path) if pattern else path, pattern)
+        for file in _data_files(redact(url), files, path, pattern)
     ]
 
 
-def _glob_root(pattern: str) -> str:
-    return os.path.dirname(_WILDCARD.split(pattern)[0]) or "."
-
-
-def _data_files(spec: str, paths: list[str], root: str, pattern: bool = False) -> list[str]:
-    """The data among a folder's or a pattern's files, sorted."""
+def _data_files(spec: str, paths: Iterable[str], root: str, pattern: bool = False) -> list[str]:
+    """The data among the files of `root`, a folder or a pattern, sorted."""
+    if pattern:
+        root = os.path.dirname(_WILDCARD.split(root)[0]) or "."
     relative = {path: Path(os.path.relpath(path, root)).as_posix() for path in sorted(paths)}
     candidates = [path for path in relative if not is_clutter(relative[path])]
     # A pattern such as *.dat or part-* asks for its files whatever they are called.

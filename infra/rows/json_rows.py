@@ -1,8 +1,10 @@
 """Rows from JSON in any layout (lines, an array, a wrapped array), one at a time."""
 
+import itertools
 import json
 import math
 import re
+from collections import deque
 from collections.abc import Iterator, Set
 from typing import Any
 
@@ -17,9 +19,10 @@ from infra.rows.limits import (
     unique_keys,
 )
 
-# Anything but white space, the marks that `cat` leaves inside a file, and record separators.
+# White space includes the marks that `cat` leaves inside a file, and record separators.
 _CONTENT = re.compile(r"[^\s\ufeff\x1a]")
-_REMARKS = ("//", "#", "```")  # comments, and the fence around text pasted from Markdown
+# A remark is a comment, or the fence around text pasted from Markdown.
+_GAP = re.compile(r"[\s\ufeff\x1a]*((?://|#|```).*)?")
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _WRAPPER_KEYS = {"data", "rows", "items", "records", "examples", "instances", "samples", "train"}
 _WRAPPER_KEYS |= {"test", "validation", "prompts", "questions", "texts"}
@@ -30,11 +33,8 @@ def json_rows(name: str, chunks: Iterator[str], known: Set[str]) -> Iterator[tup
     if scanner.peek() == "{" and _is_wrapper(scanner, known):
         yield from _wrapped_rows(scanner, known)
     while char := scanner.peek():
-        if char == "[":
-            yield from _array_rows(scanner)
-        else:
-            place = scanner.place()
-            yield place, _row(scanner.take(), place)
+        for place, value in _items(scanner) if char == "[" else [(scanner.place(), scanner.take())]:
+            yield place, _row(value, place)
         scanner.skip(",")  # lines copied out of an array keep their commas
 
 
@@ -59,13 +59,17 @@ class _Scanner:
     def peek(self) -> str:
         """Move to the next character that matters and return it; "" at the end."""
         while True:
-            found = _CONTENT.search(self.text, self.at)
-            self._advance((found.start() if found else len(self.text)) - self.at)
-            if not found:
-                if not self._grow():
-                    return ""
-            elif found[0] not in "/#`" or not self._skip_remark():
-                return self.text[self.at]
+            gap = _GAP.match(self.text, self.at)
+            assert gap is not None
+            self._check_size(len(gap[0]))
+            if gap.end() > len(self.text) - 3 and self._grow():  # a remark may be cut, or its mark
+                continue
+            self._advance(len(gap[0]))
+            if not gap[1]:
+                return self.text[self.at : self.at + 1]
+            if not self.has_remarks:
+                notify(f"{self.place()}: skipped {gap[1][:60]!r}, and will skip other such remarks")
+            self.has_remarks = True
 
     def skip(self, char: str) -> bool:
         found = self.peek() == char
@@ -81,19 +85,18 @@ class _Scanner:
     def take(self) -> Any:
         """Parse the next value, check it, and move past it."""
         self.peek()
-        value, size = self.look()
-        source = self.text[self.at : self.at + size]
+        value, source, _ = self.look()
         # Walking every row would halve the speed, and the text shows which ones could be bad.
         if source.count("{") + source.count("[") > MAX_DEPTH or _SURROGATE.search(source):
             json_value(value, self.place())
-        self._advance(size)
+        self._advance(len(source))
         return value
 
-    def look(self, offset: int = 0) -> tuple[Any, int]:
-        """The value that starts `offset` characters ahead, and how far ahead it ends."""
+    def look(self) -> tuple[Any, str, str]:
+        """The value ahead, its text, and the next character that matters; "" at the end."""
         while True:
             try:
-                value, end = self.decoder.raw_decode(self.text, self.at + offset)
+                value, end = self.decoder.raw_decode(self.text, self.at)
             except json.JSONDecodeError as error:
                 # A token cut by the window fails within its last characters, a string at its start.
                 cut = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
@@ -106,30 +109,10 @@ class _Scanner:
             except RecursionError:
                 raise too_deep(self.place()) from None
             else:
-                size = end - self.at
-                self._check_size(size)
-                if end < len(self.text) - 2 or not self._grow():  # "1" may go on as "1e+5"
-                    return value, size
-
-    def next_after(self, offset: int) -> int | None:
-        """How far ahead the first character that matters is, from `offset` on."""
-        while not (found := _CONTENT.search(self.text, self.at + offset)):
-            if len(self.text) - self.at > 2 * MAX_ROW_SIZE or not self._grow():
-                return None
-        return found.start() - self.at
-
-    def _skip_remark(self) -> bool:
-        while self.text.find("\n", self.at) < 0 and self._grow():
-            self._check_size(len(self.text) - self.at)
-        end = self.text.find("\n", self.at)
-        line = self.text[self.at : end if end >= 0 else None]
-        if not line.startswith(_REMARKS):
-            return False
-        if not self.has_remarks:
-            notify(f"{self.place()}: skipped {line[:60]!r}, and will skip other such remarks")
-        self.has_remarks = True
-        self._advance(len(line))
-        return True
+                after = _CONTENT.search(self.text, end)
+                self._check_size(max(end - self.at, 0 if after else len(self.text) - end))
+                if (after and end < len(self.text) - 2) or not self._grow():  # "1" may be "1e+5"
+                    return value, self.text[self.at : end], after[0] if after else ""
 
     def _advance(self, size: int) -> None:
         self.line += self.text.count("\n", self.at, self.at + size)
@@ -192,14 +175,14 @@ def _row(value: Any, place: str) -> Row:
         raise UsageError(f"{place}: {error}") from error
 
 
-def _array_rows(scanner: _Scanner) -> Iterator[tuple[str, Row]]:
+def _items(scanner: _Scanner) -> Iterator[tuple[str, Any]]:
     scanner.expect("[")
     number, first_line = 0, scanner.line
     while scanner.peek() not in ("]", ""):
         number += 1
         # In an array written on one line, the line would say nothing.
         place = f"{scanner.name}, row {number}" if scanner.line == first_line else scanner.place()
-        yield place, _row(scanner.take(), place)
+        yield place, scanner.take()
         if not scanner.skip(","):
             break
     scanner.expect("]", ",")
@@ -208,11 +191,10 @@ def _array_rows(scanner: _Scanner) -> Iterator[tuple[str, Row]]:
 def _is_wrapper(scanner: _Scanner, known: Set[str]) -> bool:
     """Whether the object ahead is the whole file and holds the rows, rather than being one."""
     try:
-        value, size = scanner.look()
+        value, _, after = scanner.look()
     except _TooLarge:
         return True
-    after = scanner.next_after(size)
-    if after is not None and scanner.text[scanner.at + after] != "`":
+    if after not in ("", "`"):
         return False
     if value and all(isinstance(item, dict) and "0" in item for item in value.values()):
         raise UsageError(
@@ -227,11 +209,11 @@ def _is_wrapper(scanner: _Scanner, known: Set[str]) -> bool:
 
 def _holds_rows(key: str, first: Any, known: Set[str]) -> bool:
     """Whether an array, going by its key and first item, holds rows rather than one row's data."""
-    key = key.strip().lower()
     columns = {column.strip().lower() for column in first} if isinstance(first, dict) else set()
-    if key in known or columns & {"role", "from"}:
+    if columns & {"role", "from"}:
         return False
-    return bool(columns & known) or (key in _WRAPPER_KEYS and isinstance(first, dict | str))
+    named_so = key.strip().lower() in _WRAPPER_KEYS and isinstance(first, dict | str)
+    return named_so or bool(columns & known)
 
 
 def _wrapped_rows(scanner: _Scanner, known: Set[str]) -> Iterator[tuple[str, Row]]:
@@ -241,19 +223,22 @@ def _wrapped_rows(scanner: _Scanner, known: Set[str]) -> Iterator[tuple[str, Row
     while scanner.peek() == '"':
         key = scanner.take()
         scanner.expect(":")
-        if scanner.peek() == "[" and _holds_rows(key, _first_item(scanner), known):
-            if rows_key is not None:
-                raise UsageError(
-                    f"{scanner.place()}: both {rows_key!r} and {key!r} hold rows; "
-                    "save each in a file of its own"
-                )
-            rows_key = key
-            yield from _array_rows(scanner)
-        elif key.strip().lower() in known or len(others) > 1000:  # a huge row, not a wrapper
+        if key.strip().lower() in known or len(others) > 1000:  # a huge row, not a wrapper
             raise too_large(start)
-        else:
-            scanner.take()
+        is_array = scanner.peek() == "["
+        items = _items(scanner) if is_array else iter([("", scanner.take())])
+        first = list(itertools.islice(items, 1))
+        if not (is_array and _holds_rows(key, first[0][1] if first else {}, known)):
             others.append(key)
+            deque(items, maxlen=0)  # passes over the rest
+        elif rows_key is not None:
+            raise UsageError(
+                f"{scanner.place()}: both {rows_key!r} and {key!r} hold rows; "
+                "save each in a file of its own"
+            )
+        else:
+            rows_key = key
+            yield from ((place, _row(item, place)) for place, item in itertools.chain(first, items))
         if not scanner.skip(","):
             break
     scanner.expect("}", ",")
@@ -261,10 +246,3 @@ def _wrapped_rows(scanner: _Scanner, known: Set[str]) -> Iterator[tuple[str, Row
         raise too_large(start)
     if others:
         notify(f"{scanner.name}: read the rows under {rows_key!r}, and not {', '.join(others)}")
-
-
-def _first_item(scanner: _Scanner) -> Any:
-    offset = scanner.next_after(1)
-    if offset is None or scanner.text[scanner.at + offset] == "]":
-        return {}
-    return scanner.look(offset)[0]

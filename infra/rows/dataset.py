@@ -223,15 +223,13 @@ def _source(spec: str, split: str, files_task: ModuleType | None) -> Source:
 
 
 def _files(spec: str, split: str) -> list[DataFile]:
-    if split == "train":
-        return resolve(spec)
-    try:
-        return resolve(spec, default_split="test")
-    except UsageError as no_test_split:
+    errors = []
+    for name in ["train"] if split == "train" else ["test", "validation"]:
         try:
-            return resolve(spec, default_split="validation")
-        except UsageError:
-            raise no_test_split from None
+            return resolve(spec, default_split=name)
+        except UsageError as error:
+            errors.append(error)
+    raise errors[0]
 
 
 def _rows_needed(args: DataArgs) -> int | None:

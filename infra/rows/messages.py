@@ -4,6 +4,9 @@ import ast
 import json
 import re
 import reprlib
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
@@ -19,6 +22,7 @@ _ROLES = {
     **dict.fromkeys(("observation", "function"), "tool"),
 }
 _MESSAGE_KEYS = {"from": "role", "value": "content"}  # ShareGPT's words
+LITERAL_ERRORS = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 _SAVED_CHAT = re.compile(r"""\s*\[\s*\{.*?["'](role|from)["']\s*:""", re.IGNORECASE | re.DOTALL)
 
 
@@ -63,12 +67,18 @@ def as_turns(value: Any, column: str) -> Turns:
 def unfold(value: Any) -> Any:
     """The list or dict that a table's cell spells as JSON or as Python; else the cell itself."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        for parse in (json.loads, ast.literal_eval):
-            try:
-                return parse(value.strip())
-            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                continue
+        with suppress(*LITERAL_ERRORS):
+            return literal(value)
     return value
+
+
+def literal(text: str, make_dict: Callable[[Any], Any] = dict) -> Any:
+    try:
+        return json.loads(text.strip(), object_pairs_hook=make_dict)
+    except json.JSONDecodeError:
+        with warnings.catch_warnings(action="ignore"):  # about unknown escapes
+            # pandas prints an array with line breaks for commas; repr puts none inside a string.
+            return ast.literal_eval(text.strip().replace("}\n {", "}, {"))
 
 
 def _fields(value: Any) -> dict[str, Any]:

@@ -6,6 +6,7 @@ Errors say what is wrong with the row; the caller knows where the row is.
 import os
 import reprlib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -86,8 +87,11 @@ def parse(columns: Columns, kind: Kind) -> Row:
         return row
     _, needs, example = _NEEDS[kind]
     fix = f"name them with --columns {example}"
-    if other := next((other for other in _NEEDS if _fits(columns, other)), None):
-        fix += f", or give these rows to {_NEEDS[other][0]}"
+    for other, (scripts, _, _) in _NEEDS.items():
+        with suppress(UsageError):
+            if _READERS[other](columns):
+                fix += f", or give these rows to {scripts}"
+                break
     found = ", ".join(columns) or "none"
     raise UsageError(f"this script needs {needs}, but the row's columns are: {found}; {fix}")
 
@@ -175,20 +179,12 @@ _READERS = {
 }
 
 
-def _fits(columns: Columns, kind: Kind) -> bool:
-    try:
-        return _READERS[kind](columns) is not None
-    except UsageError:
-        return False
-
-
 def _single(columns: Columns) -> Row | None:
     """A prompt and one response; of a chat, the last turn."""
     chat = _chat(columns)
     if chat and chat[-1]["role"] == "assistant" and "completion" not in columns:
         return _split_chat(chat, every_turn=False)
-    prompt = _prompt(columns)
-    prompt = chat if prompt is None else prompt
+    prompt = _prompt(columns, otherwise=chat)
     name = next((name for name in ("completion", "chosen", *_REPLIES) if name in columns), None)
     if name is None:
         return None
@@ -211,12 +207,11 @@ def _stepwise(columns: Columns) -> Row | None:
             f"there are {len(steps)} `completions` and {len(labels)} `labels`; "
             "give at least one step, and one label for each"
         )
-    prompt = _prompt(columns)
-    prompt = _chat(columns) if prompt is None else prompt
+    prompt = _prompt(columns, otherwise=_chat(columns))
     return None if prompt is None else Row(prompt, labels=labels, steps=steps)
 
 
-def _prompt(columns: Columns) -> Turns | None:
+def _prompt(columns: Columns, otherwise: Turns | None = None) -> Turns | None:
     """The prompt, where it has columns of its own."""
     if "prompt" in columns:
         prompt = as_turns(columns["prompt"], "prompt")
@@ -230,7 +225,7 @@ def _prompt(columns: Columns) -> Turns | None:
     elif "input" in columns and "messages" not in columns and "conversations" not in columns:
         prompt = _as_chat(as_turns(columns["input"], "input"), "user")
     else:
-        return None
+        return otherwise
     return _with_context(prompt, columns)
 
 

@@ -1,14 +1,11 @@
 """Rows from tables: CSV with any separator, and Parquet."""
 
-import ast
 import csv
 import io
 import itertools
-import json
 import re
 import shutil
 import tempfile
-import warnings
 from collections.abc import Iterator, Set
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -16,6 +13,7 @@ from typing import IO, Any
 
 from infra.errors import UsageError, notify
 from infra.rows.limits import MAX_ROW_SIZE, Row, json_value, too_large, unique_keys
+from infra.rows.messages import LITERAL_ERRORS, literal
 from infra.rows.text_files import import_pyarrow
 
 _SEPARATORS = ",\t;|"
@@ -25,6 +23,8 @@ _SEPARATOR_HINT = re.compile(r'\s*"?sep=([^\w"\n])"?[,;\t]*\n', re.IGNORECASE)  
 _COLUMN_NAME = re.compile(r"[^\W\d][\w ./:()-]{0,39}(?<!\.)")
 _MESSAGES = re.compile(r"""\s*(\[\s*\{\s*["']|\{["']from["'])""")
 _MESSAGE_KEY = re.compile(r"""["'](role|from)["']\s*:""", re.IGNORECASE)
+_CONTENT_KEY = re.compile(r"""["'](content|value)["']\s*:""")
+_PROSE = re.compile(r"""["']\s*\}\s*\]?\s+\w""")  # words after a closed list, as in a question
 
 
 @dataclass(frozen=True)
@@ -205,9 +205,9 @@ def _cell(text: str, place: str) -> Any:
     if not (_MESSAGES.match(text) and _MESSAGE_KEY.search(text)):
         return text or None
     try:
-        value = _literal(text.strip())
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError) as error:
-        if not re.search(r"""["'](content|value)["']\s*:""", text) or _is_prose(text):
+        value = literal(text, unique_keys)
+    except LITERAL_ERRORS as error:
+        if not _CONTENT_KEY.search(text) or _PROSE.search(text):
             return text
         raise UsageError(
             f"{place}: a cell starts as a list of messages but is broken or cut short "
@@ -217,20 +217,6 @@ def _cell(text: str, place: str) -> Any:
     if all(map(_is_message, value if isinstance(value, list) else [value])):
         return json_value(value, place, depth=2)
     return text
-
-
-def _literal(text: str) -> Any:
-    try:
-        return json.loads(text, object_pairs_hook=unique_keys)
-    except json.JSONDecodeError:
-        with warnings.catch_warnings(action="ignore"):  # about unknown escapes
-            # pandas prints an array with line breaks for commas; repr puts none inside a string.
-            return ast.literal_eval(text.replace("}\n {", "}, {"))
-
-
-def _is_prose(text: str) -> bool:
-    """Whether words follow a closed list, as in a question about it."""
-    return re.search(r"""["']\s*\}\s*\]?\s+\w""", text) is not None
 
 
 def _is_message(value: Any) -> bool:

@@ -91,20 +91,17 @@ def decode(
 
 def split_lines(name: str, chunks: Iterator[str]) -> Iterator[str]:
     """Lines without their ends. Unlike `str.splitlines`, U+2028 and form feeds end no line."""
-    pending: list[str] = []
-    size, number = 0, 1
+    pending, number = "", 1
     for chunk in chunks:
         first, *rest = chunk.split("\n")
-        pending.append(first)
-        size += len(first)
-        if size > MAX_ROW_SIZE:
+        pending += first
+        if len(pending) > MAX_ROW_SIZE:
             raise too_large(f"{name}, line {number}")
-        if rest:
-            for line in ("".join(pending), *rest[:-1]):
-                yield line.removeprefix("\ufeff")  # `cat` leaves each file's mark behind
-            pending, size, number = [rest[-1]], len(rest[-1]), number + len(rest)
-    if size:
-        yield "".join(pending).removeprefix("\ufeff")
+        for following in rest:
+            yield pending.removeprefix("\ufeff")  # `cat` leaves each file's mark behind
+            pending, number = following, number + 1
+    if pending:
+        yield pending.removeprefix("\ufeff")
 
 
 def _only_member(name: str, archive: zipfile.ZipFile) -> tuple[IO[bytes], str]:

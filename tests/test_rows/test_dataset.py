@@ -339,8 +339,8 @@ def test_the_cache_and_the_fingerprint_follow_content_tokenizer_and_task(load, f
 @pytest.mark.parametrize("module", ["limits", "tokenizer_backends"])
 def test_the_cache_follows_the_code_that_tokenises(load, calls, monkeypatch, module):
     load(numbered(1))
-    real = tokenised._hash_file
-    monkeypatch.setattr(tokenised, "_hash_file", lambda p: "new" if p.stem == module else real(p))
+    real = Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda p: b"new" if p.stem == module else real(p))
     load(numbered(1))
     assert len(calls) == 2
 

@@ -144,11 +144,9 @@ def run_pairs(
 
 def main(args: Args) -> None:
     run = Run(args)
-    setup = Setup(
-        run, args.models, args.compute, args.data, args.batch_size, "pairs", add_eos=args.add_eos
-    )
-    setup.check_models(reference=True, ref_model=args.ref_model)
-    setup.check_one_pass(args.optim, args.batch_size)
+    setup = Setup(run, args.models, args.compute)
+    setup.load_data(args.data, "pairs", args.batch_size, add_eos=args.add_eos)
+    setup.check_memory(args.optim, reference=True, ref_model=args.ref_model)
     known = RowTable(setup, run, width=2)
     if args.precompute_ref:
         precompute(setup, known, args)

@@ -129,18 +129,9 @@ def run_rows(
 
 def main(args: Args) -> None:
     run = Run(args)
-    setup = Setup(
-        run,
-        args.models,
-        args.compute,
-        args.data,
-        args.batch_size,
-        "labelled",
-        targets=targets,
-        add_eos=args.add_eos,
-    )
-    setup.check_models(reference=True, ref_model=args.ref_model)
-    setup.check_one_pass(args.optim, args.batch_size)
+    setup = Setup(run, args.models, args.compute)
+    setup.load_data(args.data, "labelled", args.batch_size, targets, add_eos=args.add_eos)
+    setup.check_memory(args.optim, reference=True, ref_model=args.ref_model)
     known = RowTable(setup, run, width=1)
     reference = setup.load_reference(args.ref_model)
     policy = setup.load_policy()

@@ -9,6 +9,7 @@ The default task brings settings that differ from Args: see SETTINGS in tasks/se
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from typing import Literal
 
@@ -107,29 +108,12 @@ def run_rows(model: Transformer, rows: list[Example], args: Args, stats: Stats) 
         stats.add(loss=losses, accuracy=margin > 0, margin=margin)
 
 
-@torch.no_grad()
-def evaluate(model: Transformer, setup: Setup, run: Run, args: Args) -> None:
-    with run.evaluation(seed=args.run.seed + 1) as stats:
-        for rows in setup.held_out_batches():
-            run_rows(model, rows, args, stats)
-
-
 def main(args: Args) -> None:
     run = Run(args)
-    setup = Setup(
-        run,
-        args.models,
-        args.compute,
-        args.data,
-        args.batch_size,
-        "labelled",
-        head="any",
-        targets=lambda row: targets(row, args),
-        add_eos=args.add_eos,
-        step_separator=args.step_separator,
-    )
-    setup.check_models()
-    setup.check_one_pass(args.optim, args.batch_size)
+    setup = Setup(run, args.models, args.compute, head="any")
+    options = {"add_eos": args.add_eos, "step_separator": args.step_separator}
+    setup.load_data(args.data, "labelled", args.batch_size, partial(targets, args=args), **options)
+    setup.check_memory(args.optim)
     if args.head_init == "random":
         require(not setup.has_scalar_head(), "--head-init random would erase --model's own head")
     model = setup.load_scalar(args.models.model)
@@ -138,9 +122,14 @@ def main(args: Args) -> None:
         torch.nn.init.normal_(model.score.weight, std=(model.config.hidden_size + 1) ** -0.5)
     optimizer = Optimizer(model, args.optim, setup.steps)
 
+    def evaluate() -> None:
+        with run.evaluation(seed=args.run.seed + 1) as stats, torch.no_grad():
+            for rows in setup.held_out_batches():
+                run_rows(model, rows, args, stats)
+
     with run.resumable(setup, model, optimizer):
         if run.evaluation_due():
-            evaluate(model, setup, run, args)
+            evaluate()
         for _ in run.steps():
             stats = Stats()
             with phase("update"):
@@ -148,7 +137,7 @@ def main(args: Args) -> None:
                 stats.add(**optimizer.step())
             run.log(stats)
             if run.evaluation_due():
-                evaluate(model, setup, run, args)
+                evaluate()
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ The default task brings settings that differ from Args: see SETTINGS in tasks/se
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -56,33 +57,23 @@ def run_rows(policy: Transformer, rows: list[Example], args: Args, stats: Stats)
         stats.add(loss=-logp, entropy=entropy)
 
 
-@torch.no_grad()
-def evaluate(policy: Transformer, setup: Setup, run: Run, args: Args) -> None:
-    with run.evaluation(seed=args.run.seed + 1) as stats:
-        for rows in setup.held_out_batches():
-            run_rows(policy, rows, args, stats)
-
-
 def main(args: Args) -> None:
     run = Run(args)
-    setup = Setup(
-        run,
-        args.models,
-        args.compute,
-        args.data,
-        args.batch_size,
-        "demonstrations",
-        targets=lambda row: targets(row, args),
-        add_eos=args.add_eos,
-    )
-    setup.check_models()
-    setup.check_one_pass(args.optim, args.batch_size)
+    setup = Setup(run, args.models, args.compute)
+    shown = partial(targets, args=args)
+    setup.load_data(args.data, "demonstrations", args.batch_size, shown, add_eos=args.add_eos)
+    setup.check_memory(args.optim)
     policy = setup.load_policy()
     optimizer = Optimizer(policy, args.optim, setup.steps)
 
+    def evaluate() -> None:
+        with run.evaluation(seed=args.run.seed + 1) as stats, torch.no_grad():
+            for rows in setup.held_out_batches():
+                run_rows(policy, rows, args, stats)
+
     with run.resumable(setup, policy, optimizer):
         if run.evaluation_due():
-            evaluate(policy, setup, run, args)
+            evaluate()
         for _ in run.steps():
             stats = Stats()
             with phase("update"):
@@ -90,7 +81,7 @@ def main(args: Args) -> None:
                 stats.add(**optimizer.step())
             run.log(stats)
             if run.evaluation_due():
-                evaluate(policy, setup, run, args)
+                evaluate()
 
 
 if __name__ == "__main__":

@@ -64,26 +64,30 @@ class _Run(Protocol):
 
 
 class Setup:
-    """The tokenizer and the data, and the way to load models. No weights are loaded here."""
+    """The tokenizer, the data after `load_data`, and the way to load models."""
 
     def __init__(
         self,
         run: _Run,
         models: ModelArgs,
         compute: Compute,
-        data: DataArgs,
-        batch_size: int,
-        kind: Kind,
         sampling: Sampling | None = None,  # for prompts, as is the next
         rewards: RewardArgs | None = None,
-        *,
+        *old: Any,
         head: Literal["lm", "any"] = "lm",  # that --model must have
-        targets: Callable[[Example], list[Sample]] = lambda row: row.samples,  # to show the first
-        **data_options: Any,  # of `load_data`
+        **old_options: Any,
     ) -> None:
-        self.models, self.compute, self.seed = models, compute, run.args.seed
-        self.batch_size, self.sampling, self.rewards = batch_size, sampling, rewards
-        _check_quantize(compute.quantize, bool(models.lora_rank), sampling is not None)
+        if old:  # the call that loads the data too
+            data, size, kind, sampling, rewards = cast(Any, (sampling, rewards, *old))
+        self.models, self.compute, self.sampling, self.rewards = models, compute, sampling, rewards
+        self._run, self._head, self.seed = run.args, head, run.args.seed
+        asked = compute.quantize
+        if "base" in asked:
+            lora = bool(models.lora_rank)
+            require(lora, "--quantize base needs --lora-rank, since int8 weights cannot train")
+            require("rollout" not in asked, "--quantize base already samples in int8; drop rollout")
+        if "rollout" in asked:
+            require(bool(sampling), "--quantize rollout: this script samples nothing; leave it out")
         self._lora = Lora(models.lora_rank, models.lora_alpha) if models.lora_rank else None
         self._int8_base = "base" in self.compute.quantize
         self._adapted: Transformer | None = None  # the policy, where it is the reference too
@@ -106,9 +110,20 @@ class Setup:
                 f"the tokenizer has {self.tokenizer.vocab_size} tokens, but {models.model} embeds "
                 f"only {self.config.vocab_size}; use the --tokenizer that the model was made for"
             )
+        if old:
+            self.load_data(data, kind, size, **old_options)
 
-        specs = rewards.reward if rewards else ()
-        data_options = {"reserve": sampling.max_new_tokens if sampling else 0} | data_options
+    def load_data(
+        self,
+        data: DataArgs,
+        kind: Kind,
+        batch_size: int,
+        targets: Callable[[Example], list[Sample]] = lambda row: row.samples,  # to show the first
+        **options: Any,  # of `infra.rows.dataset.load_data`
+    ) -> None:
+        """Read and tokenise the rows, and print the first."""
+        run, specs = self._run, self.rewards.reward if self.rewards else ()
+        options = {"reserve": self.sampling.max_new_tokens if self.sampling else 0} | options
         with ranks.one_per_node_first():  # which downloads and tokenises
             self.train, self.held_out = load_data(
                 data,
@@ -117,14 +132,14 @@ class Setup:
                 seed=self.seed,
                 max_positions=self.config.max_positions,
                 task=_task_for_files(data.task, specs),
-                **data_options,
+                **options,
             )
-        if not len(self.held_out) and (run.args.steps == 0 or run.args.eval_every):
+        if not len(self.held_out) and (run.steps == 0 or run.eval_every):
             raise UsageError("there are no rows to evaluate; give --eval-data or --eval-split")
-        epochs = (run.args.epochs or 1) if run.args.steps is None else None
-        self._shuffle = data.shuffle
+        epochs = (run.epochs or 1) if run.steps is None else None
+        self.batch_size, self._shuffle = batch_size, data.shuffle
         self.loader = Loader(self.train, self.batch_size, self.seed, self._shuffle, epochs)
-        self.steps: int = run.args.steps if epochs is None else self.loader.steps
+        self.steps: int = run.steps if epochs is None else self.loader.steps
         notify(
             f"{len(self.train):,} training rows, {len(self.held_out):,} held out; "
             f"{self.steps:,} steps on {ranks.describe(self.compute.torch_device)}, "
@@ -136,27 +151,31 @@ class Setup:
         self.fingerprints = {"the training data": self.train.fingerprint}
         self.fingerprints["the held-out data"] = self.held_out.fingerprint
         ranks.require_same(self.fingerprints, "give all nodes the same files")
-        self.reward_specs = list(specs or _task_reward(data)) if rewards else []
+        self.reward_specs = list(specs or _task_reward(data)) if self.rewards else []
         self.process_reward: str | None = None  # which a sampler names
-        self.export_notes = _step_notes(self.train, data_options.get("step_separator"))
+        self.export_notes = _step_notes(self.train, options.get("step_separator"))
         if self._lora:
             self.fingerprints[_BASE] = self._fingerprint(None)
-            if head == "lm":
+            if self._head == "lm":
                 self._warn_of_new_end_tokens()
 
     def _all_rewards(self) -> list[str]:
         return [*self.reward_specs, *filter(None, [self.process_reward])]
 
-    def check_models(
-        self, reference: bool = False, ref_model: str | None = None, critic: bool = False
+    def check_memory(
+        self,
+        optim: OptimArgs,
+        reference: bool = False,
+        ref_model: str | None = None,
+        critic: bool = False,  # a separate one
+        minibatch: int | None = None,  # responses per optimiser step, if not --batch-size rows
     ) -> None:
-        """Refuse memory flags for models that the run lacks: a reference, or a separate critic."""
+        """Refuse memory flags for models that the run lacks, or that its steps do not fit."""
         asked, reward_model = self.compute.quantize, any(map(is_model, self._all_rewards()))
         is_base = reference and ref_model is None and self._lora is not None
         if "reference" in asked:
             require(
-                reference,
-                "--quantize reference: this run has no reference model; leave it out",
+                reference, "--quantize reference: this run has no reference model; leave it out"
             )
             require(
                 not is_base or self._int8_base,
@@ -170,21 +189,25 @@ class Setup:
             "--offload idle moves the models that are not at work, but this run has only one; "
             "use --offload optimizer or parameters",
         )
-
-    def check_one_pass(self, optim: OptimArgs, rows: int, flag: str = "--batch-size") -> None:
-        """--optimizer-in-backward needs an optimiser step's `rows`, set by `flag`, in one pass."""
         if optim.optimizer_in_backward:
             new = self.sampling.max_new_tokens if self.sampling else 0
+            rows, budget = minibatch or self.batch_size, self.compute.micro_batch_tokens
+            flag = "--minibatch-size" if minibatch else "--batch-size"
+            check_step_fits(self.train, rows, new, budget, flag)
+
+    def check_models(self, *models: Any, **named: Any) -> None:
+        self.check_memory(OptimArgs(), *models, **named)
+
+    def check_one_pass(self, optim: OptimArgs, rows: int, flag: str) -> None:
+        if optim.optimizer_in_backward and self.sampling:
+            new = self.sampling.max_new_tokens
             check_step_fits(self.train, rows, new, self.compute.micro_batch_tokens, flag)
 
     def _warn_of_new_end_tokens(self) -> None:
         """A base model may never have been trained on the token that ends a chat's turn."""
-        files, first = ModelFiles(self.models.model), self.train[0]
-        new = set(first.prompt).union(*(s.response for s in first.samples)) & self.tokenizer.end_ids
-        for name in ("config.json", "generation_config.json"):
-            own = (files.read_json(name) or {}).get("eos_token_id")
-            new -= set(own) if isinstance(own, list) else {own}
-        if new:
+        first = self.train[0]
+        used = set(first.prompt).union(*(s.response for s in first.samples))
+        if new := used & self.tokenizer.end_ids - set(self.tokenizer.model_eos):
             notify(
                 f"Warning: the data ends turns with {self.tokenizer.decode(sorted(new), False)}, "
                 f"which is not an end token of {redact(self.models.model)}. LoRA trains neither "
@@ -322,14 +345,6 @@ class Setup:
                 f"{flag} {name} has another tokenizer than the policy, so it would misread the "
                 "policy's tokens; take a model with the same vocabulary"
             )
-
-
-def _check_quantize(asked: Sequence[str], lora: bool, samples: bool) -> None:
-    if "base" in asked:
-        require(lora, "--quantize base needs --lora-rank, since int8 weights cannot train")
-        require("rollout" not in asked, "--quantize base already samples in int8; drop rollout")
-    if "rollout" in asked:
-        require(samples, "--quantize rollout: this script samples nothing; leave it out")
 
 
 def check_step_fits(

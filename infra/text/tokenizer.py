@@ -44,7 +44,7 @@ class Tokenizer:
         self._vocab = backend.vocab
         self._tokens = {id_: token for token, id_ in self._vocab.items()}
         self._special_ids = {self._vocab[token] for token in backend.special}
-        self.has_template = template is not None
+        self.has_template, self.model_eos = template is not None, model_eos
         self.bos_id = backend.bos_id  # None unless the model wants one before every text
         self.vocab_size = max(self._tokens) + 1
 
@@ -69,20 +69,20 @@ class Tokenizer:
 
     def encode(self, text: str, add_special: bool = True) -> list[int]:
         """With `add_special`, ids start with one BOS if the model wants it. EOS is never added."""
-        try:
-            ids = self._backend.encode(text)
-        except Exception as error:  # the tokenizers library raises a bare Exception
-            raise self._unencodable(text, error) from error
-        return self._bos_for(ids, add_special) + ids
+        return self.encode_spans(text, add_special)[0]
 
     def encode_spans(self, text: str, add_special: bool = True) -> tuple[list[int], list[Span]]:
         """`encode`, and the characters of `text` that each token covers."""
         try:
             ids, spans = self._backend.encode_spans(text)
-        except Exception as error:
-            raise self._unencodable(text, error) from error
-        bos = self._bos_for(ids, add_special)
-        return bos + ids, [(0, 0)] * len(bos) + spans
+        except Exception as error:  # the tokenizers library raises a bare Exception
+            cause = "it is not valid Unicode" if re.search("[\ud800-\udfff]", text) else error
+            raise UsageError(
+                f"{self.name} cannot tokenise {text[:60]!a}: {cause}; correct the text"
+            ) from error
+        if add_special and self.bos_id is not None and ids[:1] != [self.bos_id]:
+            return [self.bos_id, *ids], [(0, 0), *spans]
+        return ids, spans
 
     def decode(self, ids: Iterable[int], skip_special: bool = True) -> str:
         """Ids with no token are skipped: a model may have more logits than there are tokens."""
@@ -168,15 +168,6 @@ class Tokenizer:
             else:  # one left by another tokenizer would override ours
                 (folder / filename).unlink(missing_ok=True)
         return None if pad is None else self._vocab.get(pad, self.vocab_size)
-
-    def _bos_for(self, ids: list[int], add_special: bool) -> list[int]:
-        if not add_special or self.bos_id is None or ids[:1] == [self.bos_id]:
-            return []
-        return [self.bos_id]
-
-    def _unencodable(self, text: str, error: Exception) -> UsageError:
-        cause = "it is not valid Unicode" if re.search("[\ud800-\udfff]", text) else error
-        return UsageError(f"{self.name} cannot tokenise {text[:60]!a}: {cause}; correct the text")
 
     @functools.cached_property
     def _probe(self) -> str:

@@ -161,11 +161,7 @@ class SentencePieceBackend:
             yield done, len(text), None
 
     def encode(self, text: str) -> list[int]:
-        ids: list[int] = []
-        for start, end, id_ in self._cut(text):
-            model = self._later if start else self._first
-            ids += model.encode(text[start:end]) if id_ is None else [id_]
-        return ids
+        return self.encode_spans(text)[0]
 
     def encode_spans(self, text: str) -> tuple[list[int], list[Span]]:
         ids: list[int] = []

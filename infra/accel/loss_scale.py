@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from infra.dist import dtensors
+from infra.dist import dtensors, own_weights
 
 _GROW_AFTER = 100  # optimiser steps without an overflow, so probing for a higher scale costs 1%
 _LARGEST = 2.0**20
@@ -39,16 +39,9 @@ class LossScale:
         outputs = [x for x in output if x.grad_fn and "scaled" not in x.grad_fn.metadata]
         for x in outputs:
             x.register_hook(functools.partial(_times, self.value))
-        nodes: list[Any] = [x.grad_fn for x in outputs]
-        while nodes:
-            node = nodes.pop()
-            if node is None or "scaled" in node.metadata or not node.next_functions:
-                continue
-            node.metadata["scaled"] = True
-            sources = [source for source, _ in node.next_functions]
-            if any(leaves := [_is_whole_float32_weight(source) for source in sources]):
-                node.register_hook(functools.partial(_unscale, 1 / self.value, leaves))
-            nodes += sources
+        for node, leaves in own_weights.walk_graph(outputs, "scaled"):
+            if any(weights := list(map(_is_whole_float32, leaves))):
+                node.register_hook(functools.partial(_unscale, 1 / self.value, weights))
 
     def unscale_shards(self, parameters: Iterable[Tensor]) -> None:
         """Before a step. A sharded weight's gradient is still float16 when it leaves the model."""
@@ -65,8 +58,7 @@ class LossScale:
             self.value, self.clean_steps = min(2 * self.value, _LARGEST), 0
 
 
-def _is_whole_float32_weight(node: Any) -> bool:
-    weight = getattr(node, "variable", None)
+def _is_whole_float32(weight: Tensor | None) -> bool:
     return weight is not None and weight.dtype == torch.float32 and not dtensors.is_sharded(weight)
 
 

@@ -9,7 +9,7 @@ import functools
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
@@ -72,22 +72,12 @@ def shard(
     if sequence_parallel:
         model.register_forward_pre_hook(functools.partial(_pad_tokens, tp), with_kwargs=True)
     # Until replicas add up their gradients, FSDP keeps them on the GPU, offloaded or not.
-    gradients = _Gradients(mesh, model, defer=replicas > 1 and not offload)
-    model.register_forward_hook(gradients.watch, with_kwargs=True)
+    _count_once(model, mesh, defer=replicas > 1 and not offload)
     return model
 
 
-def _matrices(model: Transformer) -> set[str]:
-    return {name for name, _ in model.named_parameters() if is_matrix(name)}
-
-
-def _small_weights(model: Transformer, matrices: set[str]) -> list[nn.Parameter]:
-    """All but the matrices that were sharded: also whatever a script has attached since."""
-    return [p for name, p in model.named_parameters() if name not in matrices]
-
-
 def _fully_shard(model: Transformer, mesh: DeviceMesh, offload: bool) -> None:
-    small = set(_small_weights(model, _matrices(model)))
+    small = {p for name, p in model.named_parameters() if not is_matrix(name)}
     for module in (*model.layers, model):  # the root takes embedding and head, which may be tied
         sharded = fully_shard(
             module,
@@ -105,52 +95,33 @@ def _fully_shard(model: Transformer, mesh: DeviceMesh, offload: bool) -> None:
         sharded.set_force_sum_reduction_for_comms(True)
 
 
-class _Gradients:
-    """Makes each backward pass count once, and sums the small weights' gradients at its end."""
+def _count_once(model: Transformer, mesh: DeviceMesh, defer: bool) -> None:
+    """Make each backward pass count once, and have the small weights' gradients summed after it."""
+    replicas, shards, tp = mesh.shape
+    born_with = {name for name, _ in model.named_parameters()}
+    matrices = set(filter(is_matrix, born_with))  # what a script attaches later is small too
 
-    def __init__(self, mesh: DeviceMesh, model: Transformer, defer: bool) -> None:
-        self._mesh, self._matrices, self._defer = mesh, _matrices(model), defer
-        self._born_with = {name for name, _ in model.named_parameters()}
-        self._in_backward = False
-
-    def watch(self, model: Transformer, args: Any, kwargs: Any, output: Output) -> None:
+    def watch(model: Transformer, args: Any, kwargs: Any, output: Output) -> None:
         batch = args[0] if args else kwargs["batch"]
-        own_weights.leave_to_model(model, self._born_with, output)
+        own_weights.leave_to_model(model, born_with, output)
         for x in output:
             if x.requires_grad:
-                x.register_hook(functools.partial(self._enter, model, batch))
+                x.register_hook(functools.partial(enter, model, batch))
 
-    def _enter(self, model: Transformer, batch: Batch, grad: Tensor | None) -> Tensor | None:
-        replicas, shards, tp = self._mesh.shape
+    def enter(model: Transformer, batch: Batch, grad: Tensor | None) -> Tensor | None:
         dealt = isinstance(batch, RankBatch)
         if not dealt and replicas * shards > 1:
             _note_repeated_work()
-        own_weights.enter_backward(dealt)
-        if not self._in_backward:
-            self._in_backward = True
-            if self._defer and isinstance(model, FSDPModule):  # between nodes, once per step
-                wait = isinstance(batch, RankBatch) and not batch.last
-                model.set_requires_all_reduce(not wait)
-                (world.unsummed.add if wait else world.unsummed.discard)(id(model))
-            small = [p for p in _small_weights(model, self._matrices) if p.requires_grad]
-            small = [p for p in small if not own_weights.is_own(p)]
-            finish = functools.partial(self._finish, small, [p.grad for p in small])
-            for p in small:
-                p.grad = None
-            torch.autograd.Variable._execution_engine.queue_callback(finish)
-        copies = tp if dealt else self._mesh.size()  # the ranks that run this very batch
+        small = [p for name, p in model.named_parameters() if name not in matrices]
+        own_weights.enter_backward(dealt, [p for p in small if p.requires_grad])
+        if defer and isinstance(model, FSDPModule):  # between nodes, once per step
+            wait = isinstance(batch, RankBatch) and not batch.last
+            model.set_requires_all_reduce(not wait)
+            (world.unsummed.add if wait else world.unsummed.discard)(id(model))
+        copies = tp if dealt else mesh.size()  # the ranks that run this very batch
         return None if grad is None else grad / copies
 
-    def _finish(self, small: list[nn.Parameter], earlier: list[Tensor | None]) -> None:
-        self._in_backward = False
-        if not small:
-            return
-        grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in small]
-        flat = torch.cat([grad.flatten().float() for grad in grads])
-        torch.distributed.all_reduce(flat)
-        sums = flat.split([p.numel() for p in small])
-        for p, grad, new, old in zip(small, grads, sums, earlier, strict=True):
-            p.grad = grad.copy_(new.view_as(p)) if old is None else old.add_(new.view_as(p))
+    model.register_forward_hook(watch, with_kwargs=True)
 
 
 @functools.cache

@@ -61,9 +61,7 @@ class _World:
     layout: ParallelArgs = ParallelArgs()
     shared_failure: BaseException | None = None  # the last one that `each` told all ranks of
     unsummed: set[int] = field(default_factory=set)  # models whose replicas await the last pass
-    dealing: int = (
-        0  # loops over `micro_batches` that are under way: there, ranks run different rows
-    )
+    dealing: int = 0  # loops over `micro_batches` under way: there, ranks run different rows
 
 
 world = _World()

@@ -21,6 +21,7 @@ import infra.optim
 from data import Sample, pack
 from generate import Sampling, generate
 from infra.accel import host
+from infra.accel.adam import Adam
 from infra.accel.compute import Compute
 from infra.errors import UsageError
 from infra.optim import CriticOptimArgs, OptimArgs, Optimizer
@@ -275,7 +276,7 @@ def test_a_second_backward_in_one_step_is_stopped():
 def test_a_signal_in_the_middle_of_backward_lets_the_step_finish(train, monkeypatch):
     whole = outcome(train("sft", "whole", f"--steps 2 {EARLY}"))
     with monkeypatch.context() as patch:
-        before_call(patch, Optimizer, "_rule", 3, lambda: signal.raise_signal(signal.SIGTERM))
+        before_call(patch, Adam, "step", 3, lambda: signal.raise_signal(signal.SIGTERM))
         train.fails("sft", "run", f"--steps 2 {EARLY}", status=143)
     assert saved(train.folder / "run") == [1]
     assert_same(outcome(train("sft", "run", f"--steps 2 {EARLY} --resume"))[0], whole[0])

@@ -59,7 +59,8 @@ def test_one_group_is_cut_so_that_no_rank_idles():
 def test_runs_follow_one_another_and_are_cut_by_cost(monkeypatch, costs, sizes):
     runs = []
     for rank in range(3):
-        monkeypatch.setattr(ranks, "world", ranks._World(rank, 3))
+        monkeypatch.setattr(ranks.world, "size", 3)
+        monkeypatch.setattr(ranks.world, "rank", rank)
         runs.append(ranks.my_run(costs))
     assert [i for run in runs for i in run] == list(range(len(costs)))
     assert list(map(len, runs)) == sizes

@@ -74,8 +74,11 @@ def recording_training_passes(folder, rank):
     model.Transformer.hidden_states, compute.select_logprobs = counted, lambda *_: head
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("script", JOBS)
+# Each script meets shards and --tp, on two ranks and on four.
+MEETINGS = {"dpo": "fsdp tp 2x2", "ppo": "fsdp sequence replicated", "grpo": "fsdp tp 2x2"}
+
+
+@pytest.mark.parametrize(("script", "layout"), [(s, x) for s in JOBS for x in MEETINGS[s].split()])
 def test_every_layout_gives_the_run_of_one_process(jobs, tmp_path, script, layout):
     prepare = functools.partial(recording_training_passes, tmp_path)
     job, _ = jobs.check(*LAYOUTS[layout], script, *JOBS[script], prepare=prepare)

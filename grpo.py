@@ -353,10 +353,9 @@ def optimizer_steps(args: Args, steps: int) -> int:
 
 def check_flags(setup: Setup, args: Args) -> None:
     """What depends on the data or the rewards, and the flags that are set in vain."""
-    setup.check_models(args.kl_coeff > 0, args.ref_model)
     responses = args.batch_size * args.group_size
     minibatch = min(responses, args.minibatch_size or responses)
-    setup.check_one_pass(args.optim, minibatch, "--minibatch-size")
+    setup.check_memory(args.optim, args.kl_coeff > 0, args.ref_model, minibatch=minibatch)
     if optimizer_steps(args, 1) == 1:
         why = "with one optimiser step per rollout; raise --update-epochs or lower --minibatch-size"
         note_if_set(args, why, "clip", "clip_high")
@@ -364,16 +363,8 @@ def check_flags(setup: Setup, args: Args) -> None:
 
 def main(args: Args) -> None:
     run = Run(args)
-    setup = Setup(
-        run,
-        args.models,
-        args.compute,
-        args.data,
-        args.batch_size,
-        "prompts",
-        args.sampling,
-        args.rewards,
-    )
+    setup = Setup(run, args.models, args.compute, args.sampling, args.rewards)
+    setup.load_data(args.data, "prompts", args.batch_size)
     check_flags(setup, args)
     sampler = Sampler(args.sampler, setup, run)
 

@@ -447,10 +447,10 @@ def optimizer_steps(args: Args, steps: int) -> int:
 
 def check_flags(setup: Setup, args: Args) -> None:
     """What depends on the data or the rewards, and the flags that are set in vain."""
-    setup.check_models(args.kl_coeff > 0, args.ref_model, critic=args.critic != "shared")
     responses = args.batch_size * args.group_size
     minibatch = min(responses, args.minibatch_size or responses)
-    setup.check_one_pass(args.optim, minibatch, "--minibatch-size")
+    critic = args.critic != "shared"
+    setup.check_memory(args.optim, args.kl_coeff > 0, args.ref_model, critic, minibatch)
     if optimizer_steps(args, 1) == 1:
         why = "with one optimiser step per rollout; raise --update-epochs or lower --minibatch-size"
         note_if_set(args, why, "clip", "clip_high", "value_clip")
@@ -462,16 +462,8 @@ def check_flags(setup: Setup, args: Args) -> None:
 
 def main(args: Args) -> None:
     run = Run(args)
-    setup = Setup(
-        run,
-        args.models,
-        args.compute,
-        args.data,
-        args.batch_size,
-        "prompts",
-        args.sampling,
-        args.rewards,
-    )
+    setup = Setup(run, args.models, args.compute, args.sampling, args.rewards)
+    setup.load_data(args.data, "prompts", args.batch_size)
     sampler = Sampler(args.sampler, setup, run, args.process_reward, args.step_separator)
     critic_name = setup.check_critic(args.critic, sampler.reward_models)
     check_flags(setup, args)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,21 +13,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from infra.dist import dtensors, own_weights, ranks
 from infra.errors import UsageError, notify, require
 from infra.record import checkpoint
-from infra.record.values import Decoder, Encoder
+from infra.record.values import Decoder, Encoder, unmakeable
 from model import Transformer
 
 _COPY_BYTES = 2**24  # a value up to this size is copied before each turn; a larger one is watched
-
-
-@runtime_checkable
-class _Ours(Protocol):
-    """`infra.optim.Optimizer`."""
-
-    steps: int
-
-    def tensors(self) -> dict[str, Tensor]: ...
-    def state_dict(self) -> dict[str, Any]: ...
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
 @dataclass
@@ -44,31 +33,27 @@ class ScriptState:
     def __init__(self, model: Transformer, optimizer: Any, values: dict[str, Any]) -> None:
         first, *others = optimizer if isinstance(optimizer, tuple | list) else [optimizer]
         require(
-            isinstance(first, _Ours | torch.optim.Optimizer),
+            _is_optimizer(first),
             f"run.resumable needs an optimiser after the model, not a {type(first).__name__}; "
             "give it an infra.optim.Optimizer, one of torch.optim, or a tuple of them",
         )
         given = {"optimizer": first} | {f"optimizer-{i}": x for i, x in enumerate(others, 2)}
         given |= values
         self._model = model
-        self._ours = {k: x for k, x in given.items() if isinstance(x, _Ours)}
-        self._values = {k: x for k, x in given.items() if k not in self._ours}
         self._torch = {k: x for k, x in given.items() if isinstance(x, torch.optim.Optimizer)}
+        self._ours = {k: x for k, x in given.items() if _is_optimizer(x) and k not in self._torch}
+        self._values = {k: x for k, x in given.items() if k not in self._ours}
         self._torch_steps = 0  # begun
         self._torch_trained: set[str] = set()  # weights that they may have moved; not frozen ones
         self._warned = False
         self._fixed: dict[str, str] | None = None  # as at the start, which a resume has to fill
-        self._check_float16()
-        self.snapshot()
-
-    def _check_float16(self) -> None:
         trained = {id(p) for p in self._torch_weights().values() if p.requires_grad}
         require(
-            self._model.compute_dtype != torch.float16
-            or trained.isdisjoint(map(id, self._model.parameters())),
+            model.compute_dtype != torch.float16 or trained.isdisjoint(map(id, model.parameters())),
             "float16 needs the loss scale of infra.optim.Optimizer, and a torch optimiser has "
             "none; use --dtype float32 or bfloat16",
         )
+        self.snapshot()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -108,14 +93,14 @@ class ScriptState:
         return Snapshot(json, tensors, versions, self._optimizer_steps())
 
     def _check_restorable(self, encoder: Encoder, tensors: dict[str, Tensor]) -> None:
-        for path, x in encoder.stateful.items():
+        fixed = {path: what for path, x in encoder.values.items() if (what := unmakeable(x))}
+        self._fixed = fixed if self._fixed is None else self._fixed
+        lazy = tuple(f"state.{name}()" for name in self._torch)
+        for path, what in fixed.items():
             require(
-                not isinstance(x, _Ours | torch.optim.Optimizer) or x in self._torch.values(),
+                not _is_optimizer(x := encoder.values[path]) or x in self._torch.values(),
                 f"{path} is an optimiser; give it to run.resumable as a keyword of its own",
             )
-        self._fixed = encoder.fixed if self._fixed is None else self._fixed
-        lazy = tuple(f"state.{name}()" for name in self._torch)
-        for path, what in encoder.fixed.items():
             require(
                 self._fixed.get(path) == what or path.startswith(lazy),
                 f"{path} has become a {what}, which --resume can fill but not make; "
@@ -152,30 +137,43 @@ class ScriptState:
 
     def _torch_weights(self) -> dict[str, Tensor]:
         names = {id(p): f"policy.{name}" for name, p in self._model.named_parameters()}
-        weights: dict[str, Tensor] = {}
-        for owner, optimizer in self._torch.items():
-            own = (p for group in optimizer.param_groups for p in group["params"])
-            weights |= {names.get(id(p), f"{owner}:{i}"): p for i, p in enumerate(own)}
-        return weights
+        return {names.get(id(p), f"{name}:{i}"): p for name, i, p in self._torch_places()}
+
+    def _torch_places(self) -> Iterator[tuple[str, int, Tensor]]:
+        """Each weight with its optimiser's name, and its number in that one's `state_dict`."""
+        for name, optimizer in self._torch.items():
+            weights = (p for group in optimizer.param_groups for p in group["params"])
+            yield from ((name, i, p) for i, p in enumerate(weights))
 
     def load(self, folder: Path, json: dict[str, Any]) -> None:
-        saved = json["objects"] | {"optimizer": json["optimizer"]}
-        decoder = Decoder(self._model.device)
+        live = Encoder(self._model.device)
+        trees = {name: live.entry(x, f"state.{name}") for name, x in self._values.items()}
+        # The first release described no tensors.
+        saved = {name: trees[name] for name, x in self._values.items() if isinstance(x, Tensor)}
+        saved |= json["objects"] | {"optimizer": json["optimizer"]}
+        weights = {f"state.{name}()['state'][{i}]": p for name, i, p in self._torch_places()}
+        decoder = Decoder(live, {path: p for path, p in weights.items() if dtensors.is_sharded(p)})
         with _must_fit(folder):
             for name, value in self._values.items():
-                tree = None if isinstance(value, Tensor) else saved[name]
-                decoder.entry(tree, value, f"state.{name}")
+                if decoder.decode(saved[name], f"state.{name}") is not value:
+                    raise ValueError(f"its state.{name} is of another type or shape")
             for name, optimizer in self._ours.items():
                 optimizer.load_state_dict(saved[name])
             self._torch_trained = set(json.get("torch_trained", ()))
             tensors = self.trained_tensors() | decoder.tensors
         checkpoint.load_into(folder, tensors)
         with _must_fit(folder):
-            decoder.finish()
+            for load in decoder.loads:
+                load()
         if unused := sorted(saved.keys() - self._values.keys() - self._ours.keys()):
             notify(
                 f"Warning: {folder} holds {', '.join(unused)}, which the script no longer keeps."
             )
+
+
+def _is_optimizer(x: Any) -> bool:
+    """Torch's, or `infra.optim.Optimizer`, which stands above this package."""
+    return isinstance(x, torch.optim.Optimizer) or (hasattr(x, "tensors") and hasattr(x, "steps"))
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """A script's values as JSON and named tensors, and back again. Nothing is pickled.
 
-JSON's own values stand for themselves; all others are objects with a `__kind__`. A value's path,
-such as `state.pending['rollout'].lengths`, names its tensor in the checkpoint and in messages.
+JSON's own values stand for themselves; all others are objects with a `__kind__` and their parts.
+A value's path, such as `state.pending['rollout'].lengths`, names it in checkpoints and messages.
 """
 
 import functools
@@ -20,17 +20,17 @@ from infra.record.checkpoint import DTYPES
 
 _KIND = "__kind__"
 _PLAIN = (NoneType, bool, int, float, str)
-_SEQUENCES: dict[str, Any] = {t.__name__: t for t in (list, tuple, set, deque)}
-_MAPPINGS: dict[str, Any] = {t.__name__: t for t in (dict, OrderedDict, Counter, defaultdict)}
+_CONTAINERS: dict[str, Any] = {
+    t.__name__: t for t in (list, tuple, set, deque, dict, OrderedDict, Counter, defaultdict)
+}
 
 
 class Encoder:
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self.device = device
         self.tensors: dict[str, Tensor] = {}  # not copies
-        self.fixed: dict[str, str] = {}  # what can be filled but not made, described by its path
-        self.stateful: dict[str, Any] = {}  # objects with a state_dict(), by path
-        self._seen: dict[int, tuple[str, Any]] = {}  # holds each value, so that no id is reused
+        self.values: dict[str, Any] = {}  # all that are not plain, by the first path to each
+        self._paths: dict[int, str] = {}  # by id
 
     def entry(self, value: Any, path: str) -> Any:
         """A value that the script holds by name, and that must therefore be restored in place."""
@@ -39,57 +39,25 @@ class Encoder:
             f"{path} is of type {type(value).__name__}, which cannot be restored in place; give "
             "run.resumable a dict or a dataclass that holds it",
         )
-        if isinstance(value, Tensor):
-            self.fixed[path] = f"tensor of shape {list(value.shape)}"
-            self._seen[id(value)] = path, value
-            return self._tensor(value, path)
         try:
-            if _is_record(value) and id(value) not in self._seen:
-                self._seen[id(value)] = path, value
-                return self._attributes(value, path)
-            return self._encode(value, path)
+            return self._encode(value, path, named=True)
         except RecursionError:
             raise UsageError(f"{path} contains itself, so it cannot be saved") from None
 
-    def _encode(self, value: Any, path: str) -> Any:
+    def _encode(self, value: Any, path: str, named: bool = False) -> Any:
         if isinstance(value, _PLAIN):
             return value
-        if id(value) in self._seen:
-            return {_KIND: "same", "as": self._seen[id(value)][0]}
-        tree = self._new(value, path)
-        if not isinstance(value, tuple):
-            self._seen[id(value)] = path, value
-        return tree
-
-    def _new(self, value: Any, path: str) -> Any:
-        kind = type(value).__name__
+        if id(value) in self._paths:
+            return {_KIND: "same", "as": self._paths[id(value)]}
         if isinstance(value, Tensor):
-            return self._tensor(value, path)
-        if _has_state(value):
-            self.fixed[path], self.stateful[path] = kind, value
-            return {_KIND: "stateful", "state": self._encode(value.state_dict(), path + "()")}
-        if _field_names(type(value)) is not None:
-            names = {"class": type(value).__qualname__, "module": type(value).__module__}
-            return {_KIND: "record", **names, "fields": self._attributes(value, path)}
-        if type(value) is list and set(map(type, value)).issubset(_PLAIN):  # such as token ids
-            return value.copy()
-        if type(value) in _SEQUENCES.values():
-            items = [self._encode(x, f"{path}[{i}]") for i, x in enumerate(value)]
-            return {_KIND: kind, "items": items, "maxlen": getattr(value, "maxlen", None)}
-        if type(value) in _MAPPINGS.values():
-            if isinstance(value, defaultdict):
-                self.fixed[path] = kind
-            keys = [self._encode(key, f"{path}.keys[{i}]") for i, key in enumerate(value)]
-            items = [self._encode(x, f"{path}[{key!r}]") for key, x in value.items()]
-            return {_KIND: kind, "keys": keys, "items": items}
-        raise UsageError(
-            f"{path} is of type {kind}, which a checkpoint cannot hold; use tensors, numbers, "
-            "text, lists, dicts, dataclasses, or objects with state_dict() and load_state_dict()"
-        )
-
-    def _attributes(self, value: Any, path: str) -> dict[str, Any]:
-        names = dict.fromkeys([*(_field_names(type(value)) or ()), *getattr(value, "__dict__", ())])
-        return {k: self._encode(getattr(value, k), f"{path}.{k}") for k in names}
+            tree: Any = self._tensor(value, path)
+        elif type(value) is list and set(map(type, value)).issubset(_PLAIN):  # such as token ids
+            tree = value.copy()
+        else:
+            parts = _attributes(value) if named and _is_record(value) else _parts(value, path)
+            tree = {key: self._encode(x, _below(path, key)) for key, x in parts.items()}
+        self.values[path], self._paths[id(value)] = value, path
+        return tree
 
     def _tensor(self, x: Tensor, path: str) -> dict[str, Any]:
         dtype = str(x.dtype).removeprefix("torch.")
@@ -98,143 +66,115 @@ class Encoder:
             f"{path} is a tensor that a checkpoint cannot hold; make it dense, and one of "
             + ", ".join(DTYPES),
         )
-        if _is_fixed(x):
-            self.fixed[path] = f"tensor of shape {list(x.shape)}"
         self.tensors[path] = x.detach()
         # All others follow the model, should a run go on with another --device.
-        host = x.is_cpu and (self._device.type != "cpu" or x.ndim == 0)
+        host = x.is_cpu and (self.device.type != "cpu" or x.ndim == 0)
         return {_KIND: "tensor", "shape": list(x.shape), "dtype": dtype, "host": host}
 
 
 class Decoder:
-    """Restores in place whatever is there already. Load into `tensors`, and then call `finish`."""
+    """Fills what `live` found at the same path, if it can. Load `tensors`, then call `loads`."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, live: Encoder, shards: dict[str, Tensor]) -> None:
+        """`shards`: by the path of an optimiser's state, the weight that it is sharded like."""
+        self._live, self._shards = live, shards
         self.tensors: dict[str, Tensor] = {}
+        self.loads: list[Callable[[], Any]] = []
         self._done: dict[str, Any] = {}  # by path
-        self._filled: dict[int, Any] = {}  # by id: what began as one object may be two by now
-        self._loads: list[Callable[[], Any]] = []
         self._find_class = functools.cache(_find_class)
 
-    def entry(self, tree: Any, live: Any, path: str) -> None:
-        if isinstance(live, Tensor):
-            self._done[path], self.tensors[path] = live, live.detach()
-        elif _is_record(live) and isinstance(tree, dict) and _KIND not in tree:
-            self._done[path] = live
-            self._set_attributes(live, tree, path)
-        elif self._decode(tree, live, path) is not live:
-            raise ValueError(f"its {path} is of another type")
-
-    def finish(self) -> None:
-        for load in self._loads:
-            load()
-
-    def _decode(self, tree: Any, live: Any, path: str) -> Any:
+    def decode(self, tree: Any, path: str) -> Any:
         if isinstance(tree, _PLAIN):
             return tree
-        if isinstance(tree, list):
-            tree = {_KIND: "list", "items": tree}
-        elif _KIND not in tree:
-            tree = {_KIND: "dict", "keys": list(tree), "items": list(tree.values())}
-        if tree[_KIND] == "same":
-            return self._done[tree["as"]]
-        if id(live) in self._filled:
-            live = live.clone() if isinstance(live, Tensor) else None
-        self._filled[id(live)] = live
-        self._done[path] = self._new(tree, live, path)
+        self._done[path] = self._build(tree, self._live.values.get(path), path)
         return self._done[path]
 
-    def _new(self, tree: dict[str, Any], live: Any, path: str) -> Any:
-        kind = tree[_KIND]
-        if kind == "tensor":
+    def _build(self, tree: Any, live: Any, path: str) -> Any:
+        if isinstance(tree, list):
+            return _container(list, tree, live)
+        if tree.get(_KIND) == "same":
+            return self._done[tree["as"]]
+        if tree.get(_KIND) == "tensor":
             return self._tensor(tree, live, path)
+        parts = {key: self.decode(x, _below(path, key)) for key, x in tree.items()}
+        kind = parts.pop(_KIND, None)
+        if kind is None:  # what the script holds by name, or a dict of JSON inside that
+            return _filled(live, parts) if _is_record(live) else parts
         if kind == "stateful":
-            if not _has_state(live):
-                raise ValueError(f"its {path} has a state_dict(), and the script's has none")
-            state = self._decode(tree["state"], _blank_state(live), path + "()")
-            self._loads.append(functools.partial(live.load_state_dict, state))
+            self.loads.append(functools.partial(live.load_state_dict, parts["()"]))
             return live
-        if kind == "record":
-            return self._record(tree, live, path)
-        if kind in _SEQUENCES:
-            return self._sequence(tree, live, path)
-        return self._mapping(tree, live, path)
+        if kind in _CONTAINERS:
+            return _container(_CONTAINERS[kind], list(parts.values()), live)
+        module, _, name = kind.partition(":")
+        known = type(live).__qualname__ == name and _field_names(type(live)) is not None
+        cls: Any = type(live) if known else self._find_class(name, module, frozenset(parts))
+        if issubclass(cls, tuple):
+            return tuple.__new__(cls, [parts[key] for key in _field_names(cls) or ()])
+        return _filled(live if known else object.__new__(cls), parts)
 
     def _tensor(self, tree: dict[str, Any], live: Any, path: str) -> Tensor:
-        if tree["dtype"] not in DTYPES:
-            raise ValueError(f"its {path} has no known dtype")
         dtype = getattr(torch, tree["dtype"])
+        if (weight := self._shards.get(path.rpartition("[")[0])) is not None:
+            live = torch.empty_like(weight)
         fits = isinstance(live, Tensor) and list(live.shape) == tree["shape"]
-        if not (fits and (live.dtype == dtype or _is_fixed(live))):
-            device = "cpu" if tree["host"] else self._device
+        if not (fits and (live.dtype == dtype or unmakeable(live))):
+            device = "cpu" if tree["host"] else self._live.device
             live = torch.empty(tree["shape"], dtype=dtype, device=device)
         self.tensors[path] = live.detach()
         return live
 
-    def _record(self, tree: dict[str, Any], live: Any, path: str) -> Any:
-        if type(live).__qualname__ == tree["class"] and _field_names(type(live)) is not None:
-            cls = type(live)
-        else:
-            cls = self._find_class(tree["class"], tree["module"], frozenset(tree["fields"]))
-        if issubclass(cls, tuple):
-            items = self._decode_attributes(live, tree["fields"], path)
-            return tuple.__new__(cls, [items[name] for name in _field_names(cls) or ()])
-        record = live if type(live) is cls else object.__new__(cls)
-        self._set_attributes(record, tree["fields"], path)
-        return record
 
-    def _decode_attributes(self, live: Any, trees: dict[str, Any], path: str) -> dict[str, Any]:
-        if any(name.startswith("__") for name in trees):
-            raise ValueError(f"its {path} has a field that is not data")
-        return {k: self._decode(x, getattr(live, k, None), f"{path}.{k}") for k, x in trees.items()}
-
-    def _set_attributes(self, record: Any, trees: dict[str, Any], path: str) -> None:
-        for name, value in self._decode_attributes(record, trees, path).items():
-            object.__setattr__(record, name, value)  # also if it is frozen
-
-    def _sequence(self, tree: dict[str, Any], live: Any, path: str) -> Any:
-        cls = _SEQUENCES[tree[_KIND]]
-        old = iter(live if type(live) is cls else ())
-        trees = enumerate(tree["items"])
-        items = [self._decode(x, next(old, None), f"{path}[{i}]") for i, x in trees]
-        if cls is tuple or type(live) is not cls:
-            return deque(items, tree["maxlen"]) if cls is deque else cls(items)
-        live.clear()
-        (live.update if cls is set else live.extend)(items)
-        return live
-
-    def _mapping(self, tree: dict[str, Any], live: Any, path: str) -> Any:
-        mapping = live if isinstance(live, dict) else _MAPPINGS[tree[_KIND]]()
-        items = {}
-        for i, (key_tree, item) in enumerate(zip(tree["keys"], tree["items"], strict=True)):
-            key = self._decode(key_tree, None, f"{path}.keys[{i}]")
-            items[key] = self._decode(item, mapping.get(key), f"{path}[{key!r}]")
-        mapping.clear()
-        mapping.update(items)
-        return mapping
+def unmakeable(value: Any) -> str | None:
+    """Describes a value that a resume can fill, but that a new one could not stand in for."""
+    if not isinstance(value, Tensor):
+        configured = _has_state(value) or isinstance(value, defaultdict | deque)
+        return type(value).__name__ if configured else None
+    fixed = dtensors.is_sharded(value) or (value.requires_grad and value.is_leaf)
+    return f"tensor of shape {list(value.shape)}" if fixed else None
 
 
-class _LikeWeight(dict[str, Any]):
-    """An optimiser's state for one weight before its first step: sharded as that weight is."""
+def _parts(value: Any, path: str) -> dict[str, Any]:
+    cls = type(value)
+    if _has_state(value):
+        return {_KIND: "stateful", "()": value.state_dict()}
+    if _field_names(cls) is not None:
+        return {_KIND: f"{cls.__module__}:{cls.__qualname__}"} | _attributes(value)
+    require(
+        cls in _CONTAINERS.values(),
+        f"{path} is of type {cls.__name__}, which a checkpoint cannot hold; use tensors, numbers, "
+        "text, lists, dicts, dataclasses, or objects with state_dict() and load_state_dict()",
+    )
+    if isinstance(value, dict):
+        items = {f"[{key!r}]": x for key, x in value.items()}
+        return {_KIND: cls.__name__, "keys": list(value)} | items
+    return {_KIND: cls.__name__} | {f"[{i}]": x for i, x in enumerate(value)}
 
-    def __init__(self, weight: Tensor) -> None:
-        self._weight = weight
 
-    def get(self, key: str, default: Any = None) -> Tensor:
-        return torch.empty_like(self._weight)
-
-
-def _blank_state(owner: Any) -> Any:
-    if not isinstance(owner, torch.optim.Optimizer):
-        return owner.state_dict()
-    weights = (p for group in owner.param_groups for p in group["params"])
-    return {"state": {i: _LikeWeight(p) for i, p in enumerate(weights)}}
+def _container(cls: Any, parts: list[Any], live: Any) -> Any:
+    if cls is tuple:
+        return tuple(parts)
+    content = dict(zip(parts[0], parts[1:], strict=True)) if issubclass(cls, dict) else parts
+    container = live if type(live) is cls else cls()
+    container.clear()
+    (container.extend if cls in (list, deque) else container.update)(content)
+    return container
 
 
-def _is_fixed(x: Tensor) -> bool:
-    """A new tensor could not stand in for a sharded or a trained one."""
-    return dtensors.is_sharded(x) or (x.requires_grad and x.is_leaf)
+def _attributes(record: Any) -> dict[str, Any]:
+    names = [*(_field_names(type(record)) or ()), *getattr(record, "__dict__", ())]
+    return {name: getattr(record, name) for name in names}
+
+
+def _filled(record: Any, attributes: dict[str, Any]) -> Any:
+    for name, value in attributes.items():
+        if name.startswith("__"):
+            raise ValueError(f"its field {name} is not data")
+        object.__setattr__(record, name, value)  # also if it is frozen
+    return record
+
+
+def _below(path: str, key: str) -> str:
+    return f"{path}.{key}" if key.isidentifier() else path + key
 
 
 def _has_state(value: Any) -> bool:

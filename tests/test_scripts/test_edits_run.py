@@ -248,6 +248,7 @@ def test_values_come_back_with_their_types_and_what_they_shared(keeping, tmp_pat
     }
     tensors = [torch.tensor([1.0, 2]), torch.tensor([3.0, 4]), torch.ones(0, 2), torch.eye(2) > 0]
     restored, targets = {"stale": 0, "inner": inner}, [zero, zero]
+    restored[None] = collections.deque([9], maxlen=3)
     old, new = keeping(a=plain, b=tensors), keeping(a=restored, b=targets)
     carry_over(old, new, tmp_path / "step")
     assert restored == plain and restored[None].maxlen == 3 and restored["inner"] is inner
@@ -293,9 +294,10 @@ def test_what_a_resume_could_not_restore_is_refused(keeping):
         with pytest.raises(UsageError, match=cause):
             keeping(x=value)
     state = keeping(x=(later := {}))
-    later["ema"] = nn.Linear(1, 1)
-    with pytest.raises(UsageError, match=r"create it before run\.resumable"):
-        state.snapshot()
+    for value in nn.Linear(1, 1), collections.deque(maxlen=3):
+        later["new"] = value
+        with pytest.raises(UsageError, match=r"create it before run\.resumable"):
+            state.snapshot()
 
 
 # A module of one's own, and torchrun

@@ -27,9 +27,9 @@ from unittest import mock
 
 import torch
 import tyro
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from tqdm import tqdm
 
+from bench.made_up_models import write_model
 from infra.cli import launch
 from infra.record.saver import Saver
 from infra.run import Run
@@ -57,11 +57,7 @@ def reward(completion_ids, **kwargs):
 
 def make_inputs(folder: Path) -> None:
     """Write a tiny model to `folder/base/final`, data of each kind, and a noisy reward."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({char: i for i, char in enumerate(alphabet)}, merges=[]))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(["</s>"])
+    write_model("toy", folder / "blank")  # for its tokenizer
     config = {
         "model_type": "llama",
         "vocab_size": 257,
@@ -72,9 +68,6 @@ def make_inputs(folder: Path) -> None:
         "max_position_embeddings": 64,
         "eos_token_id": 256,
     }
-    (folder / "blank").mkdir()
-    tokenizer.save(str(folder / "blank/tokenizer.json"))
-    (folder / "blank/tokenizer_config.json").write_text('{"eos_token": "</s>"}')
     (folder / "blank/config.json").write_text(json.dumps(config))
     (folder / "noisy.py").write_text(_REWARD)
     for name, row in {

@@ -1,6 +1,5 @@
 """From the command line to `main(args)`, and from its failures to one clear message."""
 
-import argparse
 import errno
 import os
 import re
@@ -107,7 +106,9 @@ def parse(
     description: str | None = None,
 ) -> _T:
     """Each layer wins over the one before: defaults, the task's settings, --config, flags."""
-    types, given, typed = config.flag_types(cls), _peek(argv), _typed(argv)
+    types, typed = config.flag_types(cls), _typed(argv)
+    given: dict[str, Any] = {k: v[0] for k, v in typed.items() if v and v[0] != "None"}
+    given |= {k: typed[k] for k in ("data", "eval_data") if k in typed}
     saved = _saved_flags(given["config"], types, "--resume" in argv) if "config" in given else {}
     if hidden := [spell(k) for k, v in saved.items() if is_redacted(v) and k not in typed]:
         raise UsageError(
@@ -124,7 +125,7 @@ def parse(
     settings = _task_settings(task, script, cls) if task else {}
 
     own = config.flatten(cls())
-    values = {k: v for k, v in typed.items() if k in types and v not in ([], "None")}
+    values = {k: typed[k] if typed[k][1:] else v for k, v in given.items() if k in types}
     for part, choice in (saved | values).items():
         if choice != (own | settings).get(part):  # a rate for one part may wreck another
             settings.pop(f"{part}_lr", None)
@@ -181,32 +182,20 @@ def _reader_may_leave() -> Iterator[None]:
         sys.exit(0)
 
 
-def _peek(argv: Sequence[str]) -> dict[str, Any]:
-    """The few flags that decide where the defaults of all others come from."""
-    parser = argparse.ArgumentParser(
-        add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS
-    )
-    for flag in ("--config", "--task", "--steps", "--epochs"):
-        parser.add_argument(flag)
-    parser.add_argument("--data", nargs="*")
-    parser.add_argument("--eval-data", "--eval_data", nargs="*")
-    return {k: v for k, v in vars(parser.parse_known_args(argv)[0]).items() if v != "None"}
-
-
-def _typed(argv: Sequence[str]) -> dict[str, Any]:
-    """The flags on the command line, each with its one word or its list of words."""
+def _typed(argv: Sequence[str]) -> dict[str, list[str]]:
+    """The flags on the command line with their words. Some decide where defaults come from."""
     values: dict[str, list[str]] = {}
     current: list[str] = []
     for word in argv:
         if word.startswith("--"):
-            flag, _, value = word[2:].partition("=")
+            flag, equals, value = word[2:].partition("=")
             name = flag.replace("-", "_")
-            current = values[name] = [value] if value else []
+            current = values[name] = [value] if equals else []
             if name.startswith("no_"):
                 values.setdefault(name.removeprefix("no_"), [])
-        else:
+        elif word != "-h":
             current.append(word)
-    return {name: words[0] if len(words) == 1 else words for name, words in values.items()}
+    return values
 
 
 def _saved_flags(path: str, types: dict[str, Any], resume: bool) -> dict[str, Any]:

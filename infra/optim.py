@@ -110,8 +110,8 @@ class Optimizer:
         self._skips = 0  # in a row
         self._parameters: dict[str, nn.Parameter] = {}
         self._adam = Adam(args.optim_dtype, getattr(policy, "compute", None))
-        # Parameters that share settings: the metrics of their rate and norm, those, their names.
-        self._groups: list[tuple[str, str, OptimArgs, list[str]]] = []
+        # Parameters that share settings: the metrics of their rate and norm, those, themselves.
+        self._groups: list[tuple[str, str, OptimArgs, dict[str, nn.Parameter]]] = []
         self._clipped: dict[str, tuple[list[str], float]] = {}  # by their norm's metric
         self._early: dict[str, float] = {}  # gradient norms of those stepped inside backward
         self._scale: LossScale | None = None  # for float16
@@ -150,14 +150,12 @@ class Optimizer:
         if getattr(module, "compute_dtype", None) == torch.float16:
             self._scale = self._scale or LossScale()
             self._scale.watch(module)
-        matrices = [name for name, p in named.items() if p.ndim > 1]
-        vectors = [name for name, p in named.items() if p.ndim <= 1]
         self._clipped.setdefault(norm, ([], args.max_grad_norm))[0].extend(named)
-        for own, names in (args, matrices), (replace(args, weight_decay=0.0), vectors):
-            self._groups.append((rate, norm, own, names))
-            for name in names if args.optimizer_in_backward else ():
-                hook = functools.partial(self._step_early, name, own)
-                named[name].register_post_accumulate_grad_hook(hook)
+        for matrices, own in (True, args), (False, replace(args, weight_decay=0.0)):
+            group = {name: p for name, p in named.items() if (p.ndim > 1) == matrices}
+            self._groups.append((rate, norm, own, group))
+            for name, p in group.items() if args.optimizer_in_backward else ():
+                p.register_post_accumulate_grad_hook(functools.partial(self._step_early, name, own))
 
     def step(self) -> dict[str, float]:
         """Clip, step and clear the gradients. Returns the rates, and the norms before clipping."""
@@ -201,9 +199,8 @@ class Optimizer:
             norms[metric] = norm.item()
             scales[metric] = min(1.0, (limit / (norm + 1e-6)).item()) if limit else 1.0
         if all(map(math.isfinite, norms.values())):
-            for _, metric, args, names in self._groups:
-                own = {name: self._parameters[name] for name in names}
-                self._adam.step(own, self._rule(args, scales[metric]))
+            for _, metric, args, group in self._groups:
+                self._adam.step(group, self._rule(args, scales[metric]))
         for p in self._parameters.values():
             p.grad = None
         return norms
@@ -224,9 +221,8 @@ class Optimizer:
 
     def _step_rest(self) -> dict[str, float]:
         """Step the parameters that backward did not reach."""
-        for _, _, args, names in self._groups:
-            for name in (name for name in names if name not in self._early):
-                p = self._parameters[name]
+        for _, _, args, group in self._groups:
+            for name, p in (item for item in group.items() if item[0] not in self._early):
                 p.grad = torch.zeros_like(p) if p.grad is None else p.grad
                 self._step_early(name, args, p)
         early, self._early = self._early, {}

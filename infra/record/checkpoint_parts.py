@@ -5,7 +5,6 @@ the rows do not divide evenly, that is not the part which FSDP has given the ran
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -80,17 +79,16 @@ class Writer(dcp.FileSystemWriter):
         return done
 
 
-def _files(items: list[WriteItem]) -> Iterator[list[WriteItem]]:
+def _files(items: list[WriteItem]) -> list[list[WriteItem]]:
     """A tensor that is over the limit gets a file of its own."""
-    file: list[WriteItem] = []
-    used = 0
+    files: list[list[WriteItem]] = []
+    used = math.inf
     for item in items:
         assert item.tensor_data is not None
         size = math.prod(item.tensor_data.chunk.sizes) * item.tensor_data.properties.dtype.itemsize
-        if file and used + size > _FILE_BYTES:
-            yield file
-            file, used = [], 0
-        file.append(item)
+        if used + size > _FILE_BYTES:
+            files.append([])
+            used = 0
+        files[-1].append(item)
         used += size
-    if file:
-        yield file
+    return files

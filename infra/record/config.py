@@ -2,16 +2,16 @@
 
 import dataclasses
 import difflib
+import functools
 import json
 import math
+import operator
 import re
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
-
-from annotated_types import Ge, Gt, Le, Lt
 
 from infra.errors import UsageError
 from infra.flags import spell
@@ -21,6 +21,7 @@ _T = TypeVar("_T")
 FORMAT_VERSION = 1
 RECORD_KEYS = ("format_version", "script", "command", "versions", "started")  # beside the flags
 _NAMES = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}
+_BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}  # annotated_types'
 
 
 def flatten(args: Any) -> dict[str, Any]:
@@ -59,17 +60,14 @@ def checked(flags: dict[str, Any], types: dict[str, Any], source: str = "") -> d
     place, result = f"{source}: " if source else "", {}
     for name, value in flags.items():
         if name not in types:
-            raise UsageError(f"{place}{name!r} is not a flag; {_suggest(name, types)}")
+            close = difflib.get_close_matches(name, list(types), n=1)
+            fix = f"did you mean {close[0]!r}?" if close else "--help lists them"
+            raise UsageError(f"{place}{name!r} is not a flag; {fix}")
         try:
             result[name] = _convert(value, types[name])
         except ValueError as error:
             raise UsageError(f"{place}{spell(name)} is {value!r}, but must be {error}") from None
     return result
-
-
-def _suggest(name: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(name, list(known), n=1)
-    return f"did you mean {close[0]!r}?" if close else "--help lists them"
 
 
 def _convert(value: Any, hint: Any) -> Any:
@@ -79,7 +77,9 @@ def _convert(value: Any, hint: Any) -> Any:
     if origin is Annotated:
         value = _convert(value, parts[0])
         for bound in parts[1:] if isinstance(value, int | float) else ():  # not None or "auto"
-            _check_bound(value, bound)
+            for name in filter(functools.partial(hasattr, bound), _BOUNDS):
+                if not getattr(operator, name)(value, getattr(bound, name)):
+                    raise ValueError(f"{_BOUNDS[name]} {getattr(bound, name)}")
         return value
     if origin is tuple:
         items = value if isinstance(value, list | tuple) else [value]
@@ -122,17 +122,6 @@ def _convert_union(value: Any, members: tuple[Any, ...]) -> Any:
     return next((fit for fit in fits if type(fit) is type(value)), fits[0])
 
 
-def _check_bound(value: Any, bound: Any) -> None:
-    if isinstance(bound, Ge) and value < bound.ge:
-        raise ValueError(f"at least {bound.ge}")
-    if isinstance(bound, Gt) and value <= bound.gt:
-        raise ValueError(f"above {bound.gt}")
-    if isinstance(bound, Le) and value > bound.le:
-        raise ValueError(f"at most {bound.le}")
-    if isinstance(bound, Lt) and value >= bound.lt:
-        raise ValueError(f"below {bound.lt}")
-
-
 def _tidy(text: str) -> str:
     """Drop what pasting and editing add outside quotes. Line numbers stay as they are."""
     quoted = r'"{3}[\s\S]*?"{3}' r"|'{3}[\s\S]*?'{3}" r'|"(?:\\.|[^"\\\n])*"' r"|'[^'\n]*'"
@@ -146,29 +135,22 @@ def read_config(path: str | Path) -> dict[str, Any]:
         raise UsageError(f"{path}: no such file; --config takes TOML, or a run's config.json")
     text = _tidy(read_text(path))
     kind = "JSON" if text.lstrip().startswith("{") else "TOML"
-    flags: dict[str, Any] = {}
 
-    def collect(pairs: Iterable[tuple[str, Any]]) -> None:
+    def flat(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+        flags: dict[str, Any] = {}
         for key, value in pairs:
             name = key.strip().lstrip("-").lower().replace("-", "_")
-            if isinstance(value, dict) and name not in RECORD_KEYS:
-                collect(value.items())
-            elif name in flags:
-                raise UsageError(f"{path}: {key!r} is set twice; keep one")
-            else:
-                flags[name] = value
-
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        keys = [key for key, _ in pairs]
-        for key in keys:
-            if keys.count(key) > 1:
-                raise UsageError(f"{path}: {key!r} is set twice; keep one")
-        return dict(pairs)
+            is_table = isinstance(value, dict) and name not in RECORD_KEYS
+            new = flat(value.items()) if is_table else {name: value}
+            if twice := flags.keys() & new.keys():
+                raise UsageError(f"{path}: {min(twice)!r} is set twice; keep one")
+            flags |= new
+        return flags
 
     try:
         is_json = kind == "JSON"
-        content = json.loads(text, object_pairs_hook=unique) if is_json else tomllib.loads(text)
-        collect(content.items())
+        content = json.loads(text, object_pairs_hook=flat) if is_json else tomllib.loads(text)
+        flags = flat(content.items())
     except (ValueError, RecursionError) as error:
         example = '{"lr": 3e-6}' if kind == "JSON" else "lr = 3e-6"
         raise UsageError(f"{path} is not valid {kind}: {error}; write it like {example}") from None

@@ -7,7 +7,6 @@ import platform
 import re
 import shlex
 import sys
-import tempfile
 import time
 import uuid
 from contextlib import suppress
@@ -115,13 +114,12 @@ class RunFolder:
                 probe.unlink()
 
     def _new_folder(self) -> Path:
-        Path("runs").mkdir(exist_ok=True)
-        name = f"{self._script}-{self.started:%Y%m%d-%H%M%S}"
+        folder = Path(f"runs/{self._script}-{self.started:%Y%m%d-%H%M%S}")
         try:
-            (Path("runs") / name).mkdir()
+            folder.mkdir(parents=True)
         except FileExistsError:
-            return Path("runs") / Path(tempfile.mkdtemp(prefix=f"{name}-", dir="runs")).name
-        return Path("runs") / name
+            return folder.with_name(f"{folder.name}-{uuid.uuid4().hex[:8]}")
+        return folder
 
     def _holds_run(self) -> bool:
         """A start that failed before its first log line leaves nothing to protect."""
@@ -137,14 +135,10 @@ class RunFolder:
 
     def _check_unused(self) -> None:
         self._record()
-        if self._holds_run():
-            raise UsageError(
-                f"{self.path} already holds a run; add --resume, or choose another --out-dir"
-            )
-        if self.remote and self.remote.holds_run():
-            raise UsageError(
-                f"{self.remote.name} already holds a run; add --resume, or choose another URL"
-            )
+        advice = "already holds a run; add --resume, or choose another"
+        require(not self._holds_run(), f"{self.path} {advice} --out-dir")
+        if self.remote:
+            require(not self.remote.holds_run(), f"{self.remote.name} {advice} URL")
 
     def _reopen(self) -> None:
         record = self._record()

@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -114,16 +115,8 @@ class Run:
     @contextmanager
     def setup(self) -> Iterator[None]:
         """Time a model pass that is done up front. A signal raises inside, so that it can save."""
-
-        def interrupt(number: int, frame: object) -> None:
-            first, again = self._signal is None, number == self._signal == signal.SIGINT
-            self._signal = number
-            # A repeated SIGTERM must not skip the save.
-            if again or (self._alone and (first or number == signal.SIGINT)):
-                raise Interrupted(number)
-
         began = time.perf_counter()
-        with handling(interrupt):
+        with handling(partial(self._on_signal, in_setup=True)):
             yield
         self._setup_seconds = time.perf_counter() - began
 
@@ -304,14 +297,14 @@ class Run:
         """Whether a checkpoint can still be had of the moment before this turn."""
         return self._in_turn and self._saver.state.still_as(self._between_turns)
 
-    def _on_signal(self, number: int, frame: object) -> None:
+    def _on_signal(self, number: int, frame: object, in_setup: bool = False) -> None:
         """Give up the turn if it has not moved the weights yet; otherwise let it finish."""
         if number == self._signal == signal.SIGINT:
             self._in_turn = False
             raise Interrupted(number)
         first, self._signal = self._signal is None, number
         # A repeated SIGTERM must not skip the save, and ranks stop together, in `check_signals`.
-        if first and self._alone and self._can_give_up():
+        if first and self._alone and (in_setup or self._can_give_up()):
             raise Interrupted(number)
 
     def _rescue(self) -> None:

@@ -122,10 +122,23 @@ class Sampler:
         """
         group_size = len(responses) // len(examples)
         each = [example for example in examples for _ in range(group_size)]
-        scores = self._score(each, responses, stats, unjudged)
+        scores, parts = torch.full((len(responses),), torch.nan), {}
+        with phase("reward"):
+            if self._rewards is not None:
+                self._rewards.step = self.run.step
+                scored = self._rewards(each, responses)
+                scores, parts = scored.total, scored.parts
+        unscored = scores.isnan()
+        if unjudged is not None:
+            scores = scores.nan_to_num(unjudged)
+        stats.add(reward=scores[~scores.isnan()], unscored=unscored)
+        stats.add(**{f"reward/{name}": part[~part.isnan()] for name, part in parts.items()})
         self._record(responses, scores, stats)
         if not self.run.evaluating:
-            self._end_training_batch(scores, stats)
+            del stats.samples[self.args.log_samples :]
+            stats.add(kl=torch.empty(0))  # logged as null unless the script has a reference model
+            if scores.isnan().all():
+                notify(f"No reward applies to any response of a batch in step {self.run.step + 1}.")
         return scores.to(responses[0].output.logp.device)
 
     def infer(self, model: Transformer, responses: Sequence[Response]) -> Output:
@@ -148,12 +161,6 @@ class Sampler:
                 ends = [sum(r.trained[:end]) for end in ends]
             steps.append((ends, logits.to(device)))
         return steps
-
-    def _end_training_batch(self, scores: Tensor, stats: Stats) -> None:
-        del stats.samples[self.args.log_samples :]
-        stats.add(kl=torch.empty(0))  # logged as null unless the script has a reference model
-        if scores.isnan().all():
-            notify(f"No reward applies to any response of a batch in step {self.run.step + 1}.")
 
     def _draw(
         self, policy: Transformer, prompts: list[list[int]], group_size: int, sampling: Sampling
@@ -229,26 +236,6 @@ class Sampler:
             Response(prompts[i // group_size], ids, output=Output(*parts[i]), stopped=stopped)
             for i, (ids, stopped) in enumerate(written)
         ]
-
-    @phase("reward")
-    def _score(
-        self,
-        examples: list[Example],
-        responses: list[Response],
-        stats: Stats,
-        unjudged: float | None,
-    ) -> Tensor:
-        total, parts = torch.full((len(responses),), torch.nan), {}
-        if self._rewards is not None:
-            self._rewards.step = self.run.step
-            scores = self._rewards(examples, responses)
-            total, parts = scores.total, scores.parts
-        unscored = total.isnan()
-        if unjudged is not None:
-            total = total.nan_to_num(unjudged)
-        stats.add(reward=total[~total.isnan()], unscored=unscored)
-        stats.add(**{f"reward/{name}": part[~part.isnan()] for name, part in parts.items()})
-        return total
 
 
 def _chunks(prompts: list[list[int]], size: int) -> Iterator[list[list[int]]]:

@@ -22,9 +22,9 @@ class Stats:
     """Each name's mean over all elements that were added under it."""
 
     def __init__(self) -> None:
-        self._sums: dict[str, Fraction] = defaultdict(Fraction)  # exact: equal rates stay equal
+        # Exact, so that equal rates stay equal. A sum that is not finite becomes a float.
+        self._sums: dict[str, Fraction | float] = defaultdict(Fraction)
         self._counts: dict[str, int] = defaultdict(int)
-        self._broken: set[str] = set()
         self._tallies: dict[str, float] = defaultdict(float)
         self.tokens = 0
         self.samples: list[dict[str, Any]] = []  # lines for samples.jsonl
@@ -36,10 +36,7 @@ class Stats:
             else:
                 total, count = value, 1
             self._counts[name] += count
-            if math.isfinite(total):
-                self._sums[name] += Fraction(total)
-            else:
-                self._broken.add(name)
+            self._sums[name] += Fraction(total) if math.isfinite(total) else math.nan
 
     def tally(self, **parts: Tensor) -> None:
         """Add a micro-batch's part to a sum, such as an optimiser step's loss. It logs nothing."""
@@ -57,20 +54,17 @@ class Stats:
 
     def merge_ranks(self) -> None:
         """Take in the other ranks' numbers. What all of them added alike keeps its mean."""
-        shares = ranks.gather((self._sums, self._counts, self._broken))
-        self._sums, self._counts, self._broken = defaultdict(Fraction), defaultdict(int), set()
-        for sums, counts, broken in shares:
-            self._broken |= broken
+        shares = ranks.gather((self._sums, self._counts))
+        self._sums, self._counts = defaultdict(Fraction), defaultdict(int)
+        for sums, counts in shares:
             for name, count in counts.items():
                 self._sums[name] += sums[name]
                 self._counts[name] += count
 
     def means(self) -> dict[str, float | None]:
         """None where there was nothing to average, or it was not finite: JSON has no NaN."""
-        return {
-            name: float(self._sums[name] / count) if count and name not in self._broken else None
-            for name, count in self._counts.items()
-        }
+        means = {k: self._sums[k] / n if n else math.nan for k, n in self._counts.items()}
+        return {name: None if math.isnan(mean) else float(mean) for name, mean in means.items()}
 
 
 _seconds: dict[str, float] = defaultdict(float)

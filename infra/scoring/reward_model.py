@@ -11,7 +11,7 @@ from data import Sample
 from infra.accel.compute import Compute
 from infra.accel.loss_scale import overflow_advice
 from infra.dist.rank_batches import infer
-from infra.errors import UsageError, notify
+from infra.errors import UsageError, notify, require
 from infra.hf.model_config import raw_config
 from infra.hf.weights import check_model, load_scalar
 from infra.rows.shapes import template_inputs
@@ -25,22 +25,20 @@ from model import Transformer
 class _ScalarModel:
     """A frozen model with a scalar head: checked now, loaded on first use."""
 
-    def __init__(self, name: str, policy_tokenizer: Tokenizer | None, compute: Compute) -> None:
-        self.name, self._compute = name, compute
-        self.advice = "check its weights" + overflow_advice(compute.torch_dtype)
+    def __init__(self, name: str, tokenizer: Tokenizer | None, compute: Compute) -> None:
+        self.name, self._policy, self._compute = name, tokenizer, compute
+        self._advice = "check its weights" + overflow_advice(compute.torch_dtype)
         self._config = check_model(name, head="scalar")
-        self.tokenizer = load_tokenizer(name)
-        self.reads_policy_ids = bool(
-            policy_tokenizer and policy_tokenizer.same_vocabulary(self.tokenizer)
-        )
+        self._own = load_tokenizer(name)
+        self._reads_policy_ids = bool(tokenizer and tokenizer.same_vocabulary(self._own))
         self._warned = False
 
     @functools.cached_property
-    def network(self) -> Transformer:
+    def _network(self) -> Transformer:
         int8 = "reward" in self._compute.quantize
         return load_scalar(self.name, self._compute, trainable=False, int8=int8)
 
-    def logits(self, samples: Sequence[Sample], ends: Sequence[list[int]]) -> list[Tensor]:
+    def _logits(self, samples: Sequence[Sample], ends: Sequence[list[int]]) -> list[Tensor]:
         """Per sample, the logit once the model has read `end` response tokens, for each end."""
         fed, reads = [], []
         for sample, own_ends in zip(samples, ends, strict=True):
@@ -55,7 +53,7 @@ class _ScalarModel:
                 f"reward model {self.name} reads {longest} tokens, but was built for "
                 f"{self._config.max_positions}; its scores of long samples may mean little"
             )
-        values = infer(self.network, fed, self._compute.micro_batch_tokens).value.cpu()
+        values = infer(self._network, fed, self._compute.micro_batch_tokens).value.cpu()
         parts = values.split([sample.length for sample in fed])
         return [part[read] for part, read in zip(parts, reads, strict=True)]
 
@@ -64,15 +62,11 @@ class _ScalarModel:
         return [token for token in ids if token < self._config.vocab_size]
 
 
-class RewardModel:
+class RewardModel(_ScalarModel):
     """The logit at a response's last token. Without the policy's tokenizer, it reads text."""
 
-    def __init__(self, name: str, tokenizer: Tokenizer | None, compute: Compute) -> None:
-        self.name, self._policy_tokenizer = name, tokenizer
-        self._model = _ScalarModel(name, tokenizer, compute)
-
     def load(self) -> Transformer:
-        return self._model.network
+        return self._network
 
     def check(self, completion: Completion) -> None:
         """Refuse a prompt that this model's template cannot render."""
@@ -80,19 +74,17 @@ class RewardModel:
 
     def __call__(self, completions: Sequence[Completion]) -> list[float | None]:
         samples = [self._sample(completion) for completion in completions]
-        logits = self._model.logits(samples, [[len(sample.response)] for sample in samples])
+        logits = self._logits(samples, [[len(sample.response)] for sample in samples])
         try:
             return checked(torch.cat(logits).tolist(), completions)
         except ValueError as error:
-            raise UsageError(
-                f"reward model {self.name} returned {error}; {self._model.advice}"
-            ) from None
+            raise UsageError(f"reward model {self.name} returned {error}; {self._advice}") from None
 
     def _sample(self, completion: Completion) -> Sample:
-        policy, row, sample = self._policy_tokenizer, completion.row, completion.sample
+        policy, row, sample = self._policy, completion.row, completion.sample
         prompt, text, finished = row["prompt"], completion.text, True
         if policy and sample:
-            if self._model.reads_policy_ids:
+            if self._reads_policy_ids:
                 return sample
             finished = bool(sample.response) and sample.response[-1] in policy.stop_ids
             if isinstance(prompt, str) and policy.chat_mode == "always":
@@ -101,7 +93,7 @@ class RewardModel:
                 before = policy.decode(sample.prompt, skip_special=True)
                 whole = policy.decode(sample.prompt + sample.response, skip_special=True)
                 text = whole[len(commonprefix([before, whole])) :]
-        own = self._model.tokenizer
+        own = self._own
         add_eos = finished or not text.strip()  # blank text may have no token to be read at
         try:
             if not isinstance(prompt, str) and not own.has_template:
@@ -113,13 +105,13 @@ class RewardModel:
             ) from error
 
 
-class StepScorer:
+class StepScorer(_ScalarModel):
     """A process reward model: one logit for each step of a response."""
 
     def __init__(self, name: str, tokenizer: Tokenizer, compute: Compute, separator: str) -> None:
+        super().__init__(name, tokenizer, compute)
         self._tokenizer, self._separator = tokenizer, separator
-        self._model = _ScalarModel(name, tokenizer, compute)
-        if not self._model.reads_policy_ids:
+        if not self._reads_policy_ids:
             raise UsageError(
                 f"process reward model {name} has another vocabulary than the policy, so its "
                 "steps cannot be matched with the sampled tokens; train one from the policy's base"
@@ -135,10 +127,7 @@ class StepScorer:
         if not samples:
             return []
         ends = [step_ends(self._tokenizer, s.response, self._separator) for s in samples]
-        logits = self._model.logits(samples, ends)
-        if not torch.cat(logits).isfinite().all():
-            raise UsageError(
-                f"process reward model {self._model.name} returned NaN or infinity; "
-                f"{self._model.advice}"
-            )
+        logits = self._logits(samples, ends)
+        fault = f"process reward model {self.name} returned NaN or infinity; {self._advice}"
+        require(bool(torch.cat(logits).isfinite().all()), fault)
         return list(zip(ends, logits, strict=True))

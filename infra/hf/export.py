@@ -3,16 +3,16 @@
 import json
 import math
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from huggingface_hub import split_state_dict_into_shards_factory
-from torch import Tensor, nn
+from torch import Tensor
 
 from infra.accel.lora import LoraLinear, adapters
 from infra.accel.quantize import Int8Linear
@@ -22,6 +22,7 @@ from infra.dist.matrices import is_matrix
 from infra.hf.model_config import raw_config, rope_parameters
 from infra.storage.model_files import ModelFiles
 from infra.storage.urls import redact
+from infra.text.tokenizer import Tokenizer
 from model import Transformer
 
 _SHARD_BYTES = 5 * 10**9
@@ -35,6 +36,7 @@ _STALE = (
 # These describe the source's files or code, not ours.
 _SOURCE_ONLY = ("_name_or_path", "auto_map", "transformers_version", "transformers_weights")
 _LABEL_KEYS = ("id2label", "label2id", "num_labels", "problem_type", "step_separator")
+_HEADS = ("lm_head.weight", "score.weight")
 _DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 
 
@@ -51,18 +53,10 @@ class _Pending:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-class _Tokenizer(Protocol):
-    @property
-    def eos_id(self) -> int: ...
-    @property
-    def stop_ids(self) -> Collection[int]: ...
-    def save(self, folder: Path, distinct_pad: bool) -> int | None: ...
-
-
 def export(
     model: Transformer,
     source: str,
-    tokenizer: _Tokenizer,
+    tokenizer: Tokenizer,
     folder: Path,
     notes: dict[str, Any] | None = None,
     float32: bool = False,
@@ -84,7 +78,7 @@ def export(
 
 
 def _describe(
-    model: Transformer, source: str, tokenizer: _Tokenizer, folder: Path, notes: dict[str, Any]
+    model: Transformer, source: str, tokenizer: Tokenizer, folder: Path, notes: dict[str, Any]
 ) -> int:
     """Write the tokenizer and the configs. Returns the number of tokens that they promise."""
     is_lm = model.lm_head is not None
@@ -136,9 +130,9 @@ def _as_held(tensor: Tensor) -> _Pending:
     return _Pending(tuple(tensor.shape), dtype, lambda: whole(tensor))
 
 
-def _from_whole(layer: nn.Module, make: Callable[[], Tensor]) -> Tensor:
+def _plain_matrix(layer: LoraLinear | Int8Linear) -> Tensor:
     with lending(layer, layer):
-        return make()
+        return layer.merged() if isinstance(layer, LoraLinear) else layer.expanded()
 
 
 def _tensors(model: Transformer, vocab_size: int) -> dict[str, _Pending]:
@@ -151,16 +145,10 @@ def _tensors(model: Transformer, vocab_size: int) -> dict[str, _Pending]:
     for key in filter(is_matrix, state) if model.compute_dtype != torch.float32 else ():
         state[key] = replace(state[key], dtype=model.compute_dtype)
     for name, layer in model.named_modules():
-        if isinstance(layer, LoraLinear):
-            shape = state[f"{name}.weight"].shape
-            state[f"{name}.weight"] = _Pending(
-                shape, torch.float32, partial(_from_whole, layer, layer.merged)
-            )
-        elif isinstance(layer, Int8Linear) and not name.endswith(".base"):
-            shape = state[f"{name}.weight"].shape
-            state[f"{name}.weight"] = _Pending(
-                shape, layer.scale.dtype, partial(_from_whole, layer, layer.expanded)
-            )
+        if isinstance(layer, LoraLinear | Int8Linear) and not name.endswith(".base"):
+            dtype = torch.float32 if isinstance(layer, LoraLinear) else layer.scale.dtype
+            key = f"{name}.weight"
+            state[key] = _Pending(state[key].shape, dtype, partial(_plain_matrix, layer))
     if new_rows := vocab_size - model.config.vocab_size:
         old = state["embed_tokens.weight"]
         state["embed_tokens.weight"] = _Pending(
@@ -168,13 +156,10 @@ def _tensors(model: Transformer, vocab_size: int) -> dict[str, _Pending]:
             old.dtype,
             lambda: F.pad(old.make().cpu(), (0, 0, 0, new_rows)),
         )
-    lm_head, score = state.pop("lm_head.weight", None), state.pop("score.weight", None)
-    tensors = {f"model.{key}": tensor for key, tensor in state.items()}
-    if lm_head is None:
-        assert score is not None
-        tensors["score.weight"] = score
-    elif not model.config.tied:
-        tensors["lm_head.weight"] = lm_head
+    head = "score.weight" if model.lm_head is None else "lm_head.weight"
+    tensors = {f"model.{key}": x for key, x in state.items() if key not in _HEADS}
+    if model.lm_head is None or not model.config.tied:
+        tensors[head] = state[head]
     return tensors
 
 

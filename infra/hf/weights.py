@@ -151,18 +151,16 @@ def _shards(files: ModelFiles, index_name: str) -> list[Path]:
     return paths
 
 
-def _list_safetensors(path: Path) -> list[_Stored]:
+def _list_safetensors(path: Path) -> Iterator[_Stored]:
     def read(key: str) -> Tensor:  # a mapping of its own, whose pages are freed with the tensor
         with safe_open(path, "pt") as file:
             return file.get_tensor(key)
 
     try:
         with safe_open(path, "pt") as file:
-            headers = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 (no dict)
-            return [
-                _Stored(path, key, tuple(part.get_shape()), part.get_dtype(), partial(read, key))
-                for key, part in headers.items()
-            ]
+            for key in file.keys():  # noqa: SIM118 (no dict)
+                x = file.get_slice(key)
+                yield _Stored(path, key, tuple(x.get_shape()), x.get_dtype(), partial(read, key))
     except (SafetensorError, OSError) as error:
         raise UsageError(f"{path} is truncated or damaged ({error}); {_AGAIN}") from error
 
@@ -175,18 +173,11 @@ class _BinFiles:
         self._state: dict[str, Tensor] = {}
         self._bytes_read = 0
 
-    def stored(self, path: Path) -> list[_Stored]:
+    def stored(self, path: Path) -> Iterator[_Stored]:
         self._open(path)
-        return [
-            _Stored(
-                path,
-                key,
-                tuple(x.shape),
-                str(x.dtype).removeprefix("torch."),
-                partial(self._read, path, key),
-            )
-            for key, x in self._state.items()
-        ]
+        for key, x in self._state.items():
+            dtype = str(x.dtype).removeprefix("torch.")
+            yield _Stored(path, key, tuple(x.shape), dtype, partial(self._read, path, key))
 
     def _read(self, path: Path, key: str) -> Tensor:
         if path != self._path or (self._bytes_read > _MAPPED_BYTES and zipfile.is_zipfile(path)):

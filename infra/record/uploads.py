@@ -67,9 +67,8 @@ class Remote:
                 for folder in sorted(self.folder.glob(pattern)):
                     self._put_folder(folder)
             kept = self._steps("checkpoints")[-keep:]
-            for path in self.fs.glob(f"{self.root}/checkpoints/step-*"):  # half-sent ones too
-                name = path.rpartition("/")[2]
-                if name[5:].isdigit() and name not in kept:
+            for name in self._steps("checkpoints", whole=False):
+                if name not in kept:
                     self.remove(f"checkpoints/{name}")
             for name in self._steps("best"):
                 if not (self.folder / "best" / name).exists():
@@ -92,9 +91,7 @@ class Remote:
 
     def final_marks(self) -> list[str]:
         """The name of the step of final/, if that step's checkpoint has failed."""
-        with self._explained():
-            names = [p.rpartition("/")[2] for p in self.fs.glob(f"{self.root}/final/step-*")]
-        return [name for name in names if name[5:].isdigit()]
+        return self._steps("final", whole=False)
 
     def retire_final(self) -> None:
         """Move final/ to exports/, under its own mark's step, or the newest best or saved one."""
@@ -116,10 +113,13 @@ class Remote:
                 if self.fs.exists(path):
                     self.fs.rm(path, recursive=True)
 
-    def _steps(self, parent: str) -> list[str]:
-        self.fs.invalidate_cache()
-        markers = self.fs.glob(f"{self.root}/{parent}/step-*/{_marker(parent)}")
-        names = [path.split("/")[-2] for path in markers]
+    def _steps(self, parent: str, whole: bool = True) -> list[str]:
+        """The `step-N` names in `parent`, oldest first. A half-sent folder is not `whole`."""
+        pattern = f"step-*/{_marker(parent)}" if whole else "step-*"
+        with self._explained():
+            self.fs.invalidate_cache()
+            paths = self.fs.glob(f"{self.root}/{parent}/{pattern}")
+        names = [path.split("/")[-2 if whole else -1] for path in paths]
         return sorted((name for name in names if name[5:].isdigit()), key=step_of)
 
     def _put(self, file: Path) -> None:

@@ -158,7 +158,6 @@ def _from_url(url: str) -> _Fetch:
     """
     with remote_errors(url):
         store, root = fsspec.core.url_to_fs(url)
-    cache = cache_folder() / "models"
 
     def fetch(filename: str) -> Path | None:
         remote = f"{root.rstrip('/')}/{filename}"
@@ -166,14 +165,13 @@ def _from_url(url: str) -> _Fetch:
             store.invalidate_cache()
             info = store.info(remote)
             version = [info[key] for key in _VERSION_KEYS if key in info] or uuid.uuid4()
-            copy = cache / _digest(url, filename) / _digest(version, info["size"]) / filename
+            versions = cache_folder() / "models" / _digest(url, filename)
+            copy = versions / _digest(version, info["size"]) / filename
             if not copy.exists():
                 with atomic.replacing(copy) as scratch:
                     download(store, remote, scratch)
-                versions = cache / _digest(url, filename)
-                for old in versions.iterdir():
-                    if old not in copy.parents:
-                        shutil.rmtree(old, ignore_errors=True)
+                for old in set(versions.iterdir()) - set(copy.parents):
+                    shutil.rmtree(old, ignore_errors=True)
             return copy
         return None
 

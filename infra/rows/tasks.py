@@ -1,27 +1,90 @@
 """Find a task, or any Python file of the user's, and import it."""
 
+import contextlib
 import functools
 import importlib
 import importlib.util
+import inspect
+import os
+import re
 import sys
 import traceback
+from collections.abc import Iterator
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
-from infra.errors import UsageError
+import torch
+
+from infra.errors import UsageError, notify, require
 
 _FOLDER = Path(__file__).resolve().parents[2] / "tasks"
+# TASK=ARGUMENT,KEY=VALUE,...; a value may hold commas.
+_WITH_OPTIONS = re.compile(r"(\w+|.+?\.py)(?=[=,])(?:=(.*?))?(,\w+=.*)?")
+_note_once = functools.cache(notify)
+
+
+class _UserFiles:
+    """Finds a user's file as a submodule of this one, under a name that spells out its path.
+
+    So it shadows no real module, and a worker process that unpickles its functions finds it too.
+    """
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        parent, _, digits = name.rpartition(".file_")
+        if parent != __name__:
+            return None
+        return importlib.util.spec_from_file_location(name, os.fsdecode(bytes.fromhex(digits)))
+
+
+__path__: list[str] = []  # only a package has submodules
+sys.meta_path.append(_UserFiles())
 
 
 def builtin_tasks() -> list[str]:
-    return sorted(path.stem for path in _FOLDER.glob("[!_]*.py"))
+    """math_.py is the task `math`: as math.py it could hide the module of that name."""
+    return sorted(path.stem.removesuffix("_") for path in _FOLDER.glob("[!_]*.py"))
 
 
 def find_task(name: str) -> ModuleType | None:
     """The built-in task or task file that `name` stands for; None if it is neither."""
+    if name in ("judge", "math") and os.path.exists(name):  # they were paths before they were tasks
+        _note_once(f"{name} is read as the path ./{name}; write {name}= for the built-in task")
+        return None
     if name in builtin_tasks():
-        return importlib.import_module(f"tasks.{name}")
+        task = _builtin(name)
+        return _configured(task, name, "", "") if hasattr(task, "configure") else task
+    if (found := _WITH_OPTIONS.fullmatch(name)) and not os.path.exists(name):
+        base = _builtin(found[1]) if found[1] in builtin_tasks() else None
+        if found[1].endswith(".py") and Path(found[1]).expanduser().is_file():
+            base = import_file(found[1])
+        if base and hasattr(base, "configure"):
+            return _configured(base, *found.groups(""))
     return import_file(name) if name.endswith(".py") else None
+
+
+def _builtin(name: str) -> ModuleType:
+    return importlib.import_module(f"tasks.{name}" + "_" * (_FOLDER / f"{name}_.py").exists())
+
+
+@functools.cache
+def _configured(task: ModuleType, name: str, argument: str, listed: str) -> ModuleType:
+    """A copy of the task, in which what its `configure` returns replaces its own names."""
+    pairs = [pair.split("=", 1) for pair in re.split(r",(?=\w+=)", listed)[1:]]
+    options, signature = dict(pairs), inspect.signature(task.configure, eval_str=True)
+    copy = ModuleType(task.__name__)
+    try:
+        require(len(options) == len(pairs), "an option is given twice; remove one")
+        given = signature.bind(*filter(None, [argument]), **options)
+        for key, text in given.arguments.items():
+            kind = signature.parameters[key].annotation
+            given.arguments[key] = kind(text) if kind in (int, float) else text
+        vars(copy).update(vars(task) | task.configure(*given.args, **given.kwargs), bare_name=name)
+    except (UsageError, TypeError, ValueError) as error:
+        known = "" if isinstance(error, UsageError) else f"; it takes {signature}".split(" ->")[0]
+        raise UsageError(f"task {name}: {error}{known}") from error
+    return copy
 
 
 def import_file(path: str) -> ModuleType:
@@ -29,23 +92,33 @@ def import_file(path: str) -> ModuleType:
     file = Path(path).expanduser().resolve()
     if not file.is_file():
         raise UsageError(f"{path}: no such Python file; check the path")
-    return _import(file)
-
-
-@functools.cache
-def _import(file: Path) -> ModuleType:
-    name = f"_user_{len(sys.modules)}_{file.stem}"  # never shadows a real module
-    spec = importlib.util.spec_from_file_location(name, file)
-    if spec is None or spec.loader is None:
+    if file.suffix != ".py":
         raise UsageError(f"{file} is not a Python file; give a path that ends in .py")
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
     if str(file.parent) not in sys.path:
         sys.path.append(str(file.parent))
+    return import_module(f"{__name__}.file_{os.fsencode(file).hex()}", file)
+
+
+def import_module(name: str, file: Path | None = None) -> ModuleType:
+    """Import code of the user's, which may fail or exit."""
     try:
-        spec.loader.exec_module(module)
-    except Exception as error:
-        raise UsageError(f"{file} cannot be imported: {describe(error, file)}") from error
-    return module
+        with settings_kept():
+            return importlib.import_module(name)
+    except (Exception, SystemExit) as error:
+        cause = describe(error, file or "")
+        if isinstance(error, SystemExit):
+            cause += '; put what it does as a program under `if __name__ == "__main__":`'
+        raise UsageError(f"{file or name} cannot be imported: {cause}") from error
+
+
+@contextlib.contextmanager
+def settings_kept() -> Iterator[None]:
+    """Undo a change of directory, of gradient mode or of torch's default type."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.chdir, os.getcwd())
+        stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        yield
 
 
 def describe(error: BaseException, file: Path | str) -> str:

@@ -31,11 +31,19 @@ class Sample:
     # Which response tokens count; None for all. The others (a user's later turn, a tool's
     # output) are context only, and have no entry in any [n] tensor.
     trained: list[bool] | None = None
+    # The rest of the response, where it cannot follow these tokens: a chat template may rewrite
+    # earlier turns, so that a later reply needs a prompt of its own. All parts count as one.
+    later: tuple["Sample", ...] = field(default=(), kw_only=True)
+
+    @property
+    def parts(self) -> tuple["Sample", ...]:
+        """Each run of tokens that the model reads. Nearly always there is one."""
+        return (self, *self.later)
 
     @property
     def length(self) -> int:
         """The number of tokens that count."""
-        return len(self.response) if self.trained is None else sum(self.trained)
+        return sum(len(p.response) if p.trained is None else sum(p.trained) for p in self.parts)
 
 
 @dataclass(frozen=True)
@@ -93,13 +101,14 @@ def pack(
     parents: list[int | None] = []
     sources: list[int] = []
     targets: list[int] = []
+    parts = [part for row in rows for part in samples[row].parts]
 
-    def group_key(row: int) -> list[int] | int:
-        shared = _shared(samples[row]) if share else None
-        return row if shared is None else shared  # its own index puts a row in a group of one
+    def group_key(i: int) -> list[int] | int:
+        shared = _shared(parts[i]) if share else None
+        return i if shared is None else shared  # its own index puts a part in a group of one
 
-    for _, neighbours in groupby(rows, group_key):
-        group = [samples[row] for row in neighbours]
+    for _, neighbours in groupby(range(len(parts)), group_key):
+        group = [parts[i] for i in neighbours]
         prompt = group[0].prompt
         tokens += prompt
         positions += range(len(prompt))
@@ -144,8 +153,8 @@ def packed_size(
     samples: Sequence[Sample], rows: Sequence[int], shift: bool = True, after: Sequence[int] = ()
 ) -> int:
     """The tokens that these rows add to a batch which holds the rows `after`."""
-    total, previous = 0, _shared(samples[after[-1]]) if after else None
-    for sample in (samples[row] for row in rows):
+    total, previous = 0, _shared(samples[after[-1]].parts[-1]) if after else None
+    for sample in (part for row in rows for part in samples[row].parts):
         total += 0 if sample.prompt == previous else len(sample.prompt)
         total += max(len(sample.response) - shift, 0)  # with `shift`, the last is not fed
         previous = _shared(sample)

@@ -49,8 +49,9 @@ class Stats:
 
     def count_tokens(self, samples: Sequence[Sample]) -> None:
         """Count the step's tokens: every response, and a prompt once for its group."""
-        self.tokens += sum(len(prompt) for prompt, _ in groupby(s.prompt for s in samples))
-        self.tokens += sum(len(sample.response) for sample in samples)
+        parts = [part for sample in samples for part in sample.parts]
+        self.tokens += sum(len(prompt) for prompt, _ in groupby(p.prompt for p in parts))
+        self.tokens += sum(len(part.response) for part in parts)
 
     def merge_ranks(self) -> None:
         """Take in the other ranks' numbers. What all of them added alike keeps its mean."""

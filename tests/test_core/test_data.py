@@ -19,7 +19,9 @@ def random_samples(rng):
         for _ in range(rng.choice([1, 1, 2, 5])):
             response = rng.choices(range(9), k=rng.randint(0, 6))
             trained = rng.choice([None, [rng.random() < 0.6 for _ in response]])
-            samples.append(Sample(prompt, response, trained))
+            later = random_samples(rng)[0].parts if rng.random() < 0.05 else ()
+            later = tuple(Sample(p.prompt, p.response, p.trained) for p in later)
+            samples.append(Sample(prompt, response, trained, later=later))
     return samples
 
 
@@ -27,7 +29,8 @@ def expected(samples, shift):
     """(context, target) for each token that counts."""
     return [
         (sample.prompt + sample.response[: t if shift else t + 1], target)
-        for sample in samples
+        for whole in samples
+        for sample in [whole, *whole.later]
         for t, target in enumerate(sample.response)
         if sample.trained is None or sample.trained[t]
     ]

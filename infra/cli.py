@@ -137,6 +137,10 @@ def parse(
 
     helps = "help" in typed or "-h" in argv
     defaults = {"data": tuple(data)} | ({} if helps else settings) | saved
+    # Reward functions are timed only on request. A run's record has all flags, and this one too.
+    written = "reward_timeout" in defaults and "reward_timeout_given" not in saved
+    if written or "reward_timeout" in typed:
+        defaults["reward_timeout_given"] = True
     with _reader_may_leave():
         try:
             args = tyro.cli(
@@ -204,6 +208,8 @@ def _saved_flags(path: str, types: dict[str, Any], resume: bool) -> dict[str, An
     if "command" in saved:  # a run's own record: repeat the run elsewhere, unless resuming it
         dropped = ["resume"] if resume else ["resume", "out_dir", "upload_to", "run_name"]
         flags = _without_deleted({k: v for k, v in flags.items() if k not in dropped}, types, path)
+        if "reward_timeout" in flags and "reward_timeout_given" in types:  # a released run lacks it
+            flags.setdefault("reward_timeout_given", False)
     return config.checked(flags, types, path)
 
 

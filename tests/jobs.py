@@ -9,11 +9,13 @@ from launcher import assert_same_run, torchrun
 from scripts import run, write_lines
 from tiny import make_model
 
-# No size divides evenly: 259 tokens, an MLP of 45, 5 rows a step.
+# No size divides evenly: 259 tokens, an MLP of 45, 5 rows a step. Each family has the biases of its
+# released models: Qwen2 on queries, keys and values, and the others none.
 MODELS = {
-    "llama": {"intermediate_size": 45, "attention_bias": True, "mlp_bias": True},
+    "llama": {"intermediate_size": 45},
+    "biased-llama": {"intermediate_size": 45, "attention_bias": True, "mlp_bias": True},
     "qwen2": {"arch": "qwen2", "tie_word_embeddings": True},
-    "qwen3": {"arch": "qwen3", "head_dim": 8, "tie_word_embeddings": True},
+    "qwen3": {"arch": "qwen3", "head_dim": 16, "tie_word_embeddings": True},
     "mistral": {"arch": "mistral", "sliding_window": 6, "hidden_size": 64, "intermediate_size": 64},
     "reward": {"kind": "reward", "seed": 1},
 }

@@ -83,8 +83,8 @@ def _project(linear: Any, dim: int, rank: int, size: int, x: Tensor) -> Tensor:
         bias, scale = (y if y is None else chunk(y, 0, rank, size) for y in (bias, scale))
     elif bias is not None:
         bias = bias * (rank == 0)  # once in the sum
-    narrower = SimpleNamespace(**vars(linear), weight=weight, bias=bias, scale=scale)
-    return type(linear).forward(narrower, x)
+    narrower = vars(linear) | {"weight": weight, "bias": bias, "scale": scale}
+    return type(linear).forward(SimpleNamespace(**narrower), x)
 
 
 def _embed(embedding: Any, first: int, tokens: Tensor) -> Tensor:

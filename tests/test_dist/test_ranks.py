@@ -48,12 +48,12 @@ JOBS = {
 }
 
 
-def with_int8(flag):
+def with_int8(*flags):
     """Where torch cannot shard int8 weights that case is skipped, and a plain one runs."""
     old = torch.__version__ < "2.13"
     skip = pytest.mark.skipif(old, reason="sharding int8 weights needs torch 2.13")
-    cases = [pytest.param(flag, marks=skip, id="int8")] + [pytest.param("", id="plain")] * old
-    return pytest.mark.parametrize("int8", cases)
+    cases = [pytest.param(flag, marks=skip, id=flag.split()[1]) for flag in flags]
+    return pytest.mark.parametrize("int8", cases + [pytest.param("", id="plain")] * old)
 
 
 def recording_training_passes(folder, rank):
@@ -110,7 +110,7 @@ def test_torchrun_itself_trains_from_scratch_with_an_empty_rank(jobs):
 
 def test_a_reward_model_with_a_random_head_trains_and_stops_early_together(jobs):
     flags = "--head-init random --steps 9 --eval-every 1 --patience 1 --min-delta 0.1"
-    _, out = jobs.check(4, "--replicate 2 --tp 2", "rm", "llama", flags)
+    _, out = jobs.check(4, "--replicate 2 --tp 2", "rm", "biased-llama", flags)
     assert 0 < len(steps(out)) < 9
 
 
@@ -136,8 +136,13 @@ def test_dynamic_sampling_from_an_int8_copy_is_global(jobs, script):
 @with_int8("--quantize base")
 def test_adapters_with_recomputation(jobs, int8):
     flags = f"--lora-rank 3 {int8} --activation-checkpointing --critic policy --update-epochs 1"
-    _, out = jobs.check(4, "--tp 2 --sequence-parallel", "ppo", "llama", flags)
+    _, out = jobs.check(4, "--tp 2 --sequence-parallel", "ppo", "biased-llama", flags)
     assert any("lora_B" in name and x.any() for name, x in weights(out).items())
+
+
+@with_int8("--quantize reference reward", "--quantize base --lora-rank 3")
+def test_tp_splits_int8_weights_that_have_no_biases(jobs, int8):
+    jobs.check(2, "--tp 2", "grpo", "llama", f"--group-size 2 --reward {{reward}} {int8}")
 
 
 def offload_from_the_cpu(rank):

@@ -1,4 +1,4 @@
-"""Token ids -> packed batches: no padding, and each prompt once.
+"""Token ids -> packed batches: no padding, and every shared token once.
 
 Every algorithm asks one question: for these responses to these prompts, what is each response
 token's log-probability, entropy or value? One batch type answers it. Two responses to one prompt:
@@ -8,6 +8,9 @@ token's log-probability, entropy or value? One batch type answers it. Two respon
     sources     2  3  4    2  5             the state that predicts each target
     targets    a0 a1 a2   b0 b1             a response's last token predicts nothing: it is not fed
 
+Prompts that open alike, as with a system prompt, share that opening in the same way. So a batch is
+a tree of segments, laid out depth first, and a token sees its ancestors and its own segment's past.
+
 Per-token quantities are flat [n] tensors in the order of `targets`, so nothing needs a mask.
 Here, `rows` are always indices into a list of samples, such as those of one minibatch.
 Reading files and tokenising them is plumbing: `infra/rows/` turns `--data` into `Example`s.
@@ -15,11 +18,15 @@ Reading files and tokenising them is plumbing: `infra/rows/` turns `--data` into
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, groupby
+from itertools import accumulate, pairwise
+from os.path import commonprefix
 from typing import Any
 
 import torch
 from torch import Tensor
+
+_WORTH_SHARING = 16  # tokens; for a shorter opening, the longer attention costs more than it saves
+_WORTH_ROOM = 32  # shared tokens from which a batch may pass its budget, to run them less often
 
 
 @dataclass(frozen=True)
@@ -65,7 +72,7 @@ class Batch:
     tokens: Tensor  # [T]
     positions: Tensor  # [T]
     sizes: list[int]  # `tokens` is cut into segments of these sizes
-    parents: list[int | None]  # per segment: the earlier segment that it also attends to
+    parents: list[int | None]  # per segment: the earlier segment that it continues
     sources: Tensor  # [n] index into `tokens` of the hidden state to read for each target
     targets: Tensor  # [n]
     lengths: Tensor  # [B] targets per response
@@ -76,10 +83,40 @@ class Batch:
         """Sum over each response: [n] -> [B]."""
         return torch.stack([part.sum() for part in x.split(self.lengths.tolist())])
 
+    def seen_until(self) -> Tensor:
+        """[T] on the host. Token i sees token j if j <= i < seen_until[j]."""
+        ends = list(accumulate(self.sizes))
+        for segment, parent in reversed(list(enumerate(self.parents))):
+            if parent is not None:
+                ends[parent] = max(ends[parent], ends[segment])
+        return torch.tensor(ends).repeat_interleave(torch.tensor(self.sizes))
 
-def _shared(sample: Sample) -> list[int] | None:
-    """The prompt, if it is worth sharing. A lone BOS is not: unshared rows need no mask."""
-    return sample.prompt if len(sample.prompt) > 1 else None
+
+def shared_tokens(before: list[int], prompt: list[int]) -> int:
+    """The tokens that a prompt takes over from the one before it. A lone BOS is not worth it."""
+    if prompt == before:
+        return len(prompt) if len(prompt) > 1 else 0
+    common = len(commonprefix([before, prompt]))
+    return common if common >= _WORTH_SHARING else 0
+
+
+def _depth_first(prompts: list[list[int]]) -> list[int]:
+    """An order in which prompts that open alike are neighbours, and the others stay as they are."""
+    first: dict[tuple[int, ...], int] = {}
+    places = [
+        first.setdefault(tuple(prompt[:_WORTH_SHARING]), i) if len(prompt) >= _WORTH_SHARING else i
+        for i, prompt in enumerate(prompts)
+    ]
+    return sorted(range(len(prompts)), key=lambda i: (places[i], prompts[i]))
+
+
+def _segments(forks: dict[int, int | None], total: int) -> tuple[list[int], list[int | None]]:
+    """Sizes and parents. A segment begins at each fork, and after the token that it forks from."""
+    cuts = sorted({*forks, *(token + 1 for token in forks.values() if token is not None), total})
+    ending_at = {end - 1: segment for segment, end in enumerate(cuts[1:])}
+    follows = [forks.get(start, start - 1) for start in cuts[:-1]]
+    parents = [None if token is None else ending_at[token] for token in follows]
+    return [end - start for start, end in pairwise(cuts)], parents
 
 
 def pack(
@@ -88,77 +125,81 @@ def pack(
     rows: Sequence[int] | None = None,
     shift: bool = True,
     share: bool = True,
+    starts: Sequence[int] | None = None,  # `token_starts(samples)`, to save counting them again
 ) -> Batch:
-    """Pack the given rows of `samples` (default: all). Neighbours `share` equal prompts.
+    """Pack the given rows of `samples` (default: all). They `share` what their prompts open with.
 
     With `shift`, a target's source is the state before it, which predicts it: the view of a
     policy or a critic. Without, it is the state that has read it: the view of a reward model.
     """
     rows = range(len(samples)) if rows is None else rows
+    chosen = [part for row in rows for part in samples[row].parts]
     tokens: list[int] = []
     positions: list[int] = []
-    sizes: list[int] = []
-    parents: list[int | None] = []
-    sources: list[int] = []
-    targets: list[int] = []
-    parts = [part for row in rows for part in samples[row].parts]
+    forks: dict[int, int | None] = {}  # a sample's first own token -> the token that it follows
+    states: dict[int, list[int]] = {}  # a sample -> the source of each of its response's tokens
+    before: list[int] = []  # the prompt of the sample before
+    path: list[int] = []  # and where that sample stands in `tokens`
 
-    def group_key(i: int) -> list[int] | int:
-        shared = _shared(parts[i]) if share else None
-        return i if shared is None else shared  # its own index puts a part in a group of one
-
-    for _, neighbours in groupby(range(len(parts)), group_key):
-        group = [parts[i] for i in neighbours]
-        prompt = group[0].prompt
-        tokens += prompt
-        positions += range(len(prompt))
-        prompt_end, prompt_segment = len(tokens) - 1, len(sizes)
-        sizes.append(len(prompt))
-        parents.append(None)
-
-        for sample in group:
-            fed = sample.response[:-1] if shift else sample.response
-            states = list(range(len(tokens), len(tokens) + len(fed)))
-            states = [prompt_end, *states] if shift else states
-            for t, target in enumerate(sample.response):
-                if sample.trained is None or sample.trained[t]:
-                    sources.append(states[t])
-                    targets.append(target)
-            tokens += fed
-            positions += range(len(prompt), len(prompt) + len(fed))
-            if len(group) == 1:  # nothing to share: one plain causal segment
-                sizes[-1] += len(fed)
-            elif fed:
-                sizes.append(len(fed))
-                parents.append(prompt_segment)
+    for i in _depth_first([sample.prompt for sample in chosen]) if share else range(len(chosen)):
+        prompt, response = chosen[i].prompt, chosen[i].response
+        shared = shared_tokens(before, prompt) if share else 0
+        own = prompt[shared:] + (response[:-1] if shift else response)
+        if own:
+            forks[len(tokens)] = path[shared - 1] if shared else None
+        path[shared:] = range(len(tokens), len(tokens) + len(own))
+        tokens += own
+        positions += range(shared, shared + len(own))
+        states[i], before = path[len(prompt) - shift :], prompt
 
     def tensor(values: Sequence[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=device)
 
-    starts = [0, *accumulate(sample.length for sample in samples)]
+    counted = [
+        (states[i][t], target)
+        for i, sample in enumerate(chosen)
+        for t, target in enumerate(sample.response)
+        if sample.trained is None or sample.trained[t]
+    ]
+    sizes, parents = _segments(forks, len(tokens))
+    starts = starts or token_starts(samples)
     return Batch(
         tokens=tensor(tokens),
         positions=tensor(positions),
         sizes=sizes,
         parents=parents,
-        sources=tensor(sources),
-        targets=tensor(targets),
+        sources=tensor([source for source, _ in counted]),
+        targets=tensor([target for _, target in counted]),
         lengths=tensor([samples[row].length for row in rows]),
         rows=tensor(rows),
         index=tensor([i for row in rows for i in range(starts[row], starts[row + 1])]),
     )
 
 
+def token_starts(samples: Sequence[Sample]) -> list[int]:
+    """Where each sample begins in a per-token tensor over all of them, and where the last ends."""
+    return [0, *accumulate(sample.length for sample in samples)]
+
+
 def packed_size(
     samples: Sequence[Sample], rows: Sequence[int], shift: bool = True, after: Sequence[int] = ()
 ) -> int:
-    """The tokens that these rows add to a batch which holds the rows `after`."""
-    total, previous = 0, _shared(samples[after[-1]].parts[-1]) if after else None
+    """The most tokens that these rows add to a batch which holds the rows `after`."""
+    total, before = 0, samples[after[-1]].parts[-1].prompt if after else []
     for sample in (part for row in rows for part in samples[row].parts):
-        total += 0 if sample.prompt == previous else len(sample.prompt)
+        total += len(sample.prompt) - shared_tokens(before, sample.prompt)
         total += max(len(sample.response) - shift, 0)  # with `shift`, the last is not fed
-        previous = _shared(sample)
+        before = sample.prompt
     return total
+
+
+def room(max_tokens: int, shared: int) -> int:
+    """How large a batch may grow whose samples share this many tokens.
+
+    If those fill over half the budget, they would run again for nearly every response. So the
+    batch may then hold as many others.
+    """
+    return max(max_tokens, 2 * shared) if shared >= _WORTH_ROOM else max_tokens
 
 
 def micro_batches(
@@ -169,20 +210,23 @@ def micro_batches(
     shift: bool = True,
     together: int = 1,
 ) -> Iterator[Batch]:
-    """Pack rows, in the order of `samples`, into batches of at most `max_tokens` tokens.
+    """Pack rows, in the order of `samples`, into batches of `max_tokens` tokens: see `room`.
 
     A group that does not fit is split and its prompt repeated. Every `together` rows (2 for
     preference pairs) stay in one batch, and run alone if they are over the budget.
     """
     rows = range(len(samples)) if rows is None else sorted(rows)
+    starts = token_starts(samples)
     held: list[int] = []
     used = 0
     for start in range(0, len(rows), together):
         unit = rows[start : start + together]
-        if held and used + packed_size(samples, unit, shift, held) > max_tokens:
-            yield pack(samples, device, held, shift)
+        before = samples[held[-1]].parts[-1].prompt if held else []
+        shared = shared_tokens(before, samples[unit[0]].prompt)
+        if held and used + packed_size(samples, unit, shift, held) > room(max_tokens, shared):
+            yield pack(samples, device, held, shift, starts=starts)
             held, used = [], 0
         used += packed_size(samples, unit, shift, held)
         held += unit
     if held:
-        yield pack(samples, device, held, shift)
+        yield pack(samples, device, held, shift, starts=starts)

@@ -1,25 +1,33 @@
 """Sampling from a model: the KV cache, the distribution of the next token, and the decoding loop.
 
-Shapes: P prompts of at most S tokens, G responses per prompt, B responses with room for L tokens,
-T tokens in a packed batch, K key/value heads, D head size, V vocabulary.
+The cache is a tree, as a batch is in data.py: what prompts open with, then each prompt, then each
+response. Every response has its own length and random numbers. So it can begin as soon as another
+ends, or pause and take in a tool's tokens, and what it samples does not depend on the others.
+
+Shapes: P prompts, G responses per prompt, B running responses, T tokens in one pass, K key/value
+heads, D head size, V vocabulary.
 """
 
-import functools
+import importlib
 import math
-from collections.abc import Callable, Sequence
+from bisect import bisect
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated
+from itertools import accumulate, islice
+from typing import Annotated, Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from annotated_types import Ge, Gt, Le
 from torch import Tensor
 
-from data import Batch, Sample, micro_batches, pack
-from kernels.decode import Layout, torch_decode
+from data import Sample, pack
 from kernels.draw import draw
 from kernels.logits import float32_head
-from model import Attend, Output, Transformer, tree_attention
+from kernels.pool_attention import PoolAttention, Reads, plan_reads, torch_pool_attention
+from model import Output, Transformer
 
 
 @dataclass(frozen=True)
@@ -47,130 +55,97 @@ class Response(Sample):
 # The cache
 
 
-class KVStore:
-    """Keys and values: once per prompt, and once per unfinished response for its own tokens."""
+@dataclass(eq=False)
+class Segment:
+    """Tokens that continue those of `parent`: a part of one or more prompts, or a response."""
 
-    GROWTH = 32  # tokens of room added at a time
+    parent: "Segment | None"
+    tokens: list[int]
+    cached: int = 0  # of its tokens, those whose keys and values are in the pool
+    slots: np.ndarray = field(default_factory=lambda: np.empty(0, int))  # where they are
+    state: Tensor | None = None  # the hidden state of its last token, once that is cached
+    users: int = 0  # unfinished responses that need it
 
-    def __init__(self, sizes: list[int], group_size: int, device: torch.device) -> None:
-        self.sizes, self.group_size = sizes, group_size
-        self.shared: list[Tensor] = []  # per layer: [2, P, K, S, D]
-        self.own: list[Tensor] = []  # per layer: [2, B, K, L, D]
-        self.length = 0  # tokens held per response
-        self.limit: int | None = None  # the most that a response will hold, if that is known
-        self.slots = torch.arange(len(sizes) * group_size, device=device)  # [B] in P x G
-        self._lengths = torch.tensor(sizes, device=device)
-        self.starts = self._lengths.repeat_interleave(group_size)  # [B]
-        self.expect(torch.arange(len(sizes), device=device), self._lengths.cumsum(0) - 1)
-
-    def expect(self, prompts: Tensor, ends: Tensor) -> None:
-        """Begin a pass over these prompts, whose last tokens stand at `ends` in its batch."""
-        # Past a prompt's end, where nothing looks, its last token repeats.
-        columns = torch.arange(max(self.sizes), device=ends.device)
-        to_end = (self._lengths[prompts, None] - 1 - columns).clamp(min=0)
-        self._prompts, self._padded, self._layer = prompts, ends[:, None] - to_end, 0
-
-    def add_layer(self, k: Tensor, v: Tensor) -> None:
-        """Store the next layer's keys and values [T, K, D] of the packed prompts."""
-        _, heads, size = k.shape
-        if self._layer == len(self.shared):
-            self.shared.append(k.new_empty(2, len(self.sizes), heads, max(self.sizes), size))
-            self.own.append(k.new_zeros(2, len(self.slots), heads, 0, size))
-        padded = torch.stack([k, v])[:, self._padded].transpose(2, 3)
-        self.shared[self._layer].index_copy_(1, self._prompts, padded)
-        self._layer += 1
-
-    def grow(self, tokens: int) -> None:
-        """Make room for this many more tokens of each response, but not past `limit`."""
-        tokens = min(tokens, self.limit - self.length) if self.limit else tokens
-        for layer, kv in enumerate(self.own):
-            self.own[layer] = F.pad(kv, (0, 0, 0, tokens))
-
-    def add_token(self) -> Tensor:
-        """Make room for one more token of each response. Returns its position [B]."""
-        if self.length % self.GROWTH == 0:
-            self.grow(self.GROWTH)
-        positions = self.starts + self.length
-        self.length += 1
-        return positions
-
-    def keep(self, live: Tensor) -> Tensor:
-        """Retire the rows where `live` [B] is false. Returns the old index of each new row."""
-        count = int(live.sum())
-        holes, movers = (~live[:count]).nonzero()[:, 0], count + live[count:].nonzero()[:, 0]
-        for layer, kv in enumerate(self.own):  # the last rows fill the holes; the rest stay put
-            kv[:, holes] = kv[:, movers]
-            self.own[layer] = kv[:, :count]
-        order = torch.arange(count, device=live.device).index_copy(0, holes, movers)
-        self.slots, self.starts = self.slots[order], self.starts[order]
-
-        prompts, renumbered = (self.slots // self.group_size).unique(return_inverse=True)
-        if 2 * len(prompts) <= self.shared[0].size(1):  # worth a copy to drop finished prompts
-            self.shared = [kv[:, prompts] for kv in self.shared]
-            self.slots = renumbered * self.group_size + self.slots % self.group_size
-        return order
+    def __post_init__(self) -> None:
+        parent = self.parent
+        self.start: int = parent.start + len(parent.tokens) if parent else 0  # its first position
+        self.ancestors: list[Segment] = [*parent.ancestors, parent] if parent else []
 
 
-class KVCache(KVStore):
-    """Attention while generating: `prefill` reads the prompts, and `decode` each new token.
+class KVPool:
+    """One pool of keys and values, with a slot for each token. Any slots can make a segment."""
 
-    `KVStore` keeps these, for the B responses that are still running:
+    ROUND = 1  # tokens between looks at which responses have ended; a look stalls a GPU
 
-        shared  per layer [2, P, K, S, D]  keys and values of the prompts, padded to S tokens
-        own     per layer [2, B, K, L, D]  those of the responses, with room for L tokens
-        slots   [B]                        a response's place among the P x G; // G is its prompt
-        starts  [B]                        the length of its prompt
-        length                             the tokens that every response holds so far
-    """
+    def __init__(self, model: Transformer, tokens: int, rows: int) -> None:
+        """For at most that many tokens at a time, of which `rows` responses are being written."""
+        self.model, self.windows = model, [model.config.window] * model.config.num_layers
+        self.attention: PoolAttention = torch_pool_attention
+        self.tile: int | None = None  # the queries that `attention` wants at a time
+        self.capacity = tokens + rows * (self.ROUND - 1)  # a GPU's pool may have room for fewer
+        self.layers: list[Tensor] = []  # [size, 2, K, D] each
+        self.size, self.used, self.free = 1, 0, list[int]()  # slot 0 is for padding
 
-    READ_EVERY = 1  # tokens between looks at which responses have ended; a look stalls a GPU
+    def grow(self, size: int) -> None:
+        self.free[:0] = reversed(range(self.size, size))
+        for layer, kv in enumerate(self.layers):
+            self.layers[layer] = F.pad(kv, (0, 0, 0, 0, 0, 0, 0, size - self.size))
+        self.size = size
 
-    def __init__(self, prompts: Batch, group_size: int, window: int | None) -> None:
-        super().__init__(prompts.sizes, group_size, prompts.tokens.device)
-        self.window, self.prompts = window, prompts
-        self.tree_attention: Callable[[Batch, int | None], Attend] = tree_attention
+    def reserve(self, segment: Segment, length: int) -> None:
+        """See that a segment has slots for this many tokens."""
+        if (more := length - len(segment.slots)) > 0:
+            if more > len(self.free):
+                needed = 1 + self.used + more
+                self.grow(max(needed, min(needed * 5 // 4, 1 + self.capacity)))
+            segment.slots = np.append(segment.slots, self.free[: -more - 1 : -1])
+            del self.free[-more:]
+            self.used += more
 
-    @functools.cached_property
-    def prompt_attention(self) -> Attend:
-        return self.tree_attention(self.prompts, self.window)
+    def release(self, segment: Segment) -> None:
+        self.free += segment.slots[::-1].tolist()
+        self.used -= len(segment.slots)
+        segment.slots, segment.cached, segment.state = segment.slots[:0], 0, None
 
-    def read(self, model: Transformer, prompts: Batch) -> Tensor:
-        """Take in some of the prompts. Returns their last states."""
-        self.expect(prompts.rows, prompts.sources)
-        self.prompt_attention = self.tree_attention(prompts, self.window)
-        return model.hidden_states(prompts.tokens, prompts.positions, self.prefill)[prompts.sources]
+    def plan(self, fed: Sequence[tuple[Segment, int]], passes: int = 1) -> list[Reads]:
+        """Make room for that many more tokens of each segment, in each of `passes` passes."""
+        for segment, count in fed:
+            self.reserve(segment, segment.cached + count * passes)
+        reads = plan_reads(fed, passes, self.model.device, self.tile)
+        for segment, count in fed:
+            segment.cached += count * passes
+        return reads
 
-    def prefill(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        self.add_layer(k, v)  # once for a prompt's whole group
-        return self.prompt_attention(layer, q, k, v)
+    def forward(self, tokens: Tensor, reads: Reads) -> Tensor:
+        """One pass, [T] -> [T, hidden_size]. Prompts and sampled tokens can be in the same."""
+        self.reads = reads
+        return self.model.hidden_states(tokens, reads.positions, self.attend)
 
-    def step(self, model: Transformer, tokens: Tensor) -> Tensor:
-        """Feed each response one more token: [B] -> [B, hidden_size]."""
-        positions = self.add_token()
-        self.layout = Layout(self.slots, self.starts, positions, self.group_size, self.window)
-        return model.hidden_states(tokens, positions, self.decode)
-
-    def decode(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        own = self.own[layer][:, :, :, : self.length]  # [2, B, K, tokens so far, D]
-        own[:, :, :, -1] = torch.stack([k, v])
-        return torch_decode(q, self.shared[layer], own, self.layout)
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if layer == len(self.layers):
+            self.layers.append(k.new_zeros(self.size, 2, *k.shape[1:]))
+        pool = self.layers[layer].index_copy_(0, self.reads.slots, torch.stack([k, v], dim=1))
+        return self.attention(q, pool, self.reads, self.windows[layer])
 
 
-Transformer.new_cache = KVCache  # the baseline; on a GPU, infra/accel gives a model a faster one
+Transformer.new_pool = KVPool  # the baseline; on a GPU, infra/accel gives a model a faster one
+Transformer.new_cache = staticmethod(lambda *args: _retired().KVCache(*args))  # for older programs
 
 
 # Sampling
 
 
-def sampling_probs(logits: Tensor, seen: Tensor | None, may_stop: bool, s: Sampling) -> Tensor:
+def sampling_probs(
+    logits: Tensor, seen: Tensor | None, may_stop: bool | Tensor, s: Sampling
+) -> Tensor:
     """The distribution [B, V] to draw from. `seen` [B, V] marks the tokens to penalise."""
     if seen is not None:  # the repetition penalty (Keskar et al. 2019)
         penalty = s.repetition_penalty  # a negative logit is multiplied, as in transformers
         logits = torch.where(seen, logits * torch.where(logits > 0, 1 / penalty, penalty), logits)
-    if not may_stop:
-        logits = logits.clone()
+    if may_stop is not True:  # for all rows, or [B]
+        logits, ban = logits.clone(), torch.where(torch.as_tensor(may_stop), 0.0, -math.inf)
         for token in s.stop_ids:  # indexing with a list would stall a GPU
-            logits[:, token] = -math.inf
+            logits[:, token] += ban
     if s.temperature == 0:
         return torch.zeros_like(logits).scatter(1, logits.argmax(dim=-1, keepdim=True), 1.0)
     logits = logits / s.temperature
@@ -184,53 +159,19 @@ def sampling_probs(logits: Tensor, seen: Tensor | None, may_stop: bool, s: Sampl
 
 
 def next_tokens(
-    logits: Tensor, uniform: Tensor, seen: Tensor | None, may_stop: bool, s: Sampling
+    logits: Tensor, uniform: Tensor, seen: Tensor | None, may_stop: bool | Tensor, s: Sampling
 ) -> tuple[Tensor, Tensor, Tensor]:
     """A token for each row of `logits` [B, V], its log-probability, and the entropy: [B] each."""
     logp = (logits if s.temperature in (0, 1) else logits / s.temperature).log_softmax(dim=-1)
     probs = logp.exp()
-    filtered = seen is not None or not may_stop or s.temperature == 0 or s.top_k or s.top_p < 1
+    cut = s.temperature == 0 or s.top_k or s.top_p < 1
+    filtered = cut or seen is not None or may_stop is not True
     tokens = draw(sampling_probs(logits, seen, may_stop, s) if filtered else probs, uniform)
     entropy = -probs.mul_(logp).sum(dim=-1)  # overwrites `probs`, to save a [B, V] tensor
     return tokens, logp.gather(1, tokens[:, None])[:, 0], entropy
 
 
 # The loop
-
-
-class Transcript:
-    """Up to `limit` tokens for each of `responses`, with `width` numbers beside each token.
-
-    It is written on the device; only reading waits.
-    """
-
-    def __init__(self, responses: int, limit: int, width: int, device: torch.device) -> None:
-        self.ids: list[list[int]] = [[] for _ in range(responses)]  # as far as they have been read
-        self.stopped = [False] * responses
-        self._tokens = torch.zeros(responses, limit, dtype=torch.long, device=device)
-        self._numbers = torch.zeros(width, responses, limit, device=device)
-        self._written = self._read = 0
-
-    def write(self, rows: Tensor, tokens: Tensor, numbers: list[Tensor]) -> None:
-        """Add a token [B] and its numbers, [B] each, to the responses `rows` [B]."""
-        self._tokens[rows, self._written] = tokens
-        self._numbers[:, rows, self._written] = torch.stack(numbers)
-        self._written += 1
-
-    def read(self, rows: Tensor, ends: Callable[[list[int]], bool]) -> list[bool]:
-        """Bring `ids` up to date, each as far as the token that `ends` it. Which rows go on?"""
-        unread = self._tokens[rows, self._read : self._written].tolist()
-        self._read, live = self._written, []
-        for row, tokens in zip(rows.tolist(), unread, strict=True):
-            while tokens and not self.stopped[row]:
-                self.ids[row].append(tokens.pop(0))
-                self.stopped[row] = ends(self.ids[row])
-            live.append(not self.stopped[row])
-        return live
-
-    def numbers(self, row: int) -> Tensor:
-        """Those of one response: [width, its length]."""
-        return self._numbers[:, row, : len(self.ids[row])]
 
 
 def completes(ids: list[int], texts: Sequence[str], decode: Callable[[list[int]], str]) -> bool:
@@ -241,6 +182,212 @@ def completes(ids: list[int], texts: Sequence[str], decode: Callable[[list[int]]
     return any(after.count(text) > before.count(text) for text in texts)
 
 
+@dataclass(eq=False)
+class Row:
+    """A response while it is being written."""
+
+    index: int  # among the P x G
+    prompt: list[int]
+    own: Segment
+    rank: int  # of its prompt, depth first through the tree
+    trained: list[bool] = field(default_factory=list)  # per token: sampled, and not inserted
+    outputs: list[list[float]] = field(default_factory=list)  # per sampled token, as in `Output`
+    turn: int = 0  # where the tokens that it has sampled since its last pause begin
+    stopped: bool = False
+
+    @property
+    def path(self) -> list[Segment]:
+        return [*self.own.ancestors, self.own]
+
+
+class Engine:
+    """Writes `group_size` responses to each prompt, a `step` at a time, while weights stay fixed.
+
+    A row waits until there is room, runs, and pauses when it stops or reaches the limit. Then the
+    caller can `finish` it, or `resume` it after more tokens. Use it under `model.autocast()`.
+    """
+
+    HEADROOM = 64  # tokens that all rows must be able to add before another is let in
+
+    def __init__(
+        self,
+        model: Transformer,
+        prompts: Sequence[list[int]],
+        sampling: Sampling,
+        group_size: int = 1,
+        decode: Callable[[list[int]], str] | None = None,  # needed for `sampling.stop`
+        max_tokens: int | None = None,  # in one pass
+        places: int | None = None,  # for rows that run or are paused
+    ) -> None:
+        assert model.lm_head is not None and (decode or not sampling.stop)
+        self.model, self.sampling, self.decode = model, sampling, decode
+        self.head = float32_head(model.lm_head, model.compute_dtype, model.fused_logprobs)
+
+        # One placeholder target per prompt makes `sources` the prompts' last tokens.
+        tree = pack([Sample(prompt, [0]) for prompt in prompts])
+        segments: list[Segment] = []
+        for tokens, parent in zip(tree.tokens.split(tree.sizes), tree.parents, strict=True):
+            segments.append(Segment(None if parent is None else segments[parent], tokens.tolist()))
+        ending_at = dict(zip(accumulate(tree.sizes), segments, strict=True))
+        self.rows: list[Row] = []  # prompt by prompt
+        for prompt, last in zip(prompts, tree.sources.tolist(), strict=True):
+            for _ in range(group_size):
+                self.rows.append(
+                    Row(len(self.rows), prompt, Segment(ending_at[last + 1], []), last)
+                )
+        for segment, users in Counter(s for row in self.rows for s in row.path).items():
+            segment.users = users
+
+        self.places = min(places or len(self.rows), len(self.rows))
+        self.max_tokens = max(max_tokens or len(tree.tokens), self.places)
+        self.pool: KVPool = model.new_pool(model, self._most_tokens(segments), self.places)
+        self.waiting = deque(sorted(self.rows, key=lambda row: row.rank))
+        self.running: list[Row] = []
+        self.paused: set[Row] = set()
+        # Drawn up front, so that a response does not depend on when the others run.
+        self.uniform = torch.rand(len(self.rows), sampling.max_new_tokens, dtype=torch.float64)
+
+    def _most_tokens(self, segments: list[Segment]) -> int:
+        longest = sorted(len(row.prompt) for row in self.rows)[-self.places :]
+        prompts = min(sum(longest), sum(len(segment.tokens) for segment in segments))
+        return prompts + self.places * (self.sampling.max_new_tokens - 1)  # the last is not fed
+
+    @property
+    def ready(self) -> bool:
+        """Whether `step` has anything to do."""
+        return bool(self.running or (self.waiting and len(self.paused) < self.places))
+
+    @torch.no_grad()
+    def step(self) -> list[Row]:
+        """Sample a round of tokens for the rows that have room. Returns those that pause."""
+        self._make_room()
+        rows = sorted(self.running, key=lambda row: (row.rank, row.index))
+        drawn = self._sample(rows, self._catch_up(rows))
+        ended = [row for row, news in zip(rows, drawn, strict=True) if self._append(row, news)]
+        self.paused.update(ended)
+        self.running = [row for row in self.running if row not in self.paused]
+        return ended
+
+    def resume(self, row: Row, tokens: list[int]) -> None:
+        """Go on with a paused row after these tokens, which it reads but is not trained on."""
+        row.own.tokens += tokens
+        row.trained += [False] * len(tokens)
+        row.turn, row.stopped = len(row.trained), False
+        assert row.turn < self.sampling.max_new_tokens, "there is no room to sample a token"
+        self.paused.remove(row)
+        self.running.append(row)
+
+    def finish(self, row: Row) -> None:
+        """Free a paused row's place, and the keys and values that no other row needs."""
+        self.paused.remove(row)
+        for segment in row.path:
+            segment.users -= 1
+            if not segment.users:
+                self.pool.release(segment)
+
+    def responses(self) -> list[Response]:
+        """All rows, as far as they have come."""
+        numbers = torch.tensor([output for row in self.rows for output in row.outputs])
+        outputs = numbers.view(-1, len(Output._fields)).T.to(self.model.device)
+        parts = outputs.split([len(row.outputs) for row in self.rows], dim=1)
+        responses = []
+        for row, part in zip(self.rows, parts, strict=True):
+            sample = row.prompt, row.own.tokens, None if all(row.trained) else row.trained
+            responses.append(Response(*sample, output=Output(*part), stopped=row.stopped))
+        return responses
+
+    def _make_room(self) -> None:
+        """If the pool is full, the newest rows wait again, to be read anew. Else more come in."""
+        running, waiting = self.running, self.waiting
+        while len(running) > 1 and self._too_many(running, 1):
+            self.pool.release(running[-1].own)
+            waiting.appendleft(running.pop())
+        comers = list(islice(waiting, self.places - len(running) - len(self.paused)))
+        counts = range(1, len(comers) + 1)
+        fit = bisect(
+            counts, False, key=lambda n: self._too_many(running + comers[:n], self.HEADROOM)
+        )
+        running += [waiting.popleft() for _ in range(fit if running else max(fit, 1))]
+
+    def _too_many(self, rows: list[Row], ahead: int) -> bool:
+        """Whether the pool would overflow if these rows began rounds for that many more tokens."""
+        sizes = {segment: len(segment.tokens) for segment in _paths(rows)}
+        for row in rows:
+            sizes[row.own] += min(ahead, self._left(row)) - 1 + self.pool.ROUND - 1
+        lacking = sum(max(0, size - len(segment.slots)) for segment, size in sizes.items())
+        return self.pool.used + lacking > self.pool.capacity
+
+    def _left(self, row: Row) -> int:
+        return self.sampling.max_new_tokens - len(row.own.tokens)
+
+    def _catch_up(self, rows: list[Row]) -> Tensor:
+        """Read what the cache lacks: new prompts, and each row's newest tokens. [B, hidden_size]"""
+        behind = _paths(rows)
+        while behind := [segment for segment in behind if segment.cached < len(segment.tokens)]:
+            fed, tokens = list[tuple[Segment, int]](), list[int]()
+            for segment in behind:
+                if new := segment.tokens[segment.cached :][: self.max_tokens - len(tokens)]:
+                    fed.append((segment, len(new)))
+                    tokens += new
+            lasts = [end - 1 for end in accumulate(count for _, count in fed)]
+            (reads,) = self.pool.plan(fed)
+            hidden = self.pool.forward(torch.tensor(tokens, device=self.model.device), reads)
+            for (segment, _), state in zip(fed, hidden[lasts], strict=True):
+                segment.state = state
+        states: list[Any] = [row.path[-1 if row.own.tokens else -2].state for row in rows]
+        return torch.stack(states)
+
+    def _sample(self, rows: list[Row], hidden: Tensor) -> list[list[list[float]]]:
+        """A round of (token, *output) for each row. Within it, the host waits for nothing."""
+        s, device = self.sampling, self.model.device
+        count = min(self.pool.ROUND, max(map(self._left, rows)))
+        passes = self.pool.plan([(row.own, 1) for row in rows], count - 1) if count > 1 else []
+        nth = torch.tensor([len(row.outputs) for row in rows]) + torch.arange(count)[:, None]
+        nth = nth.clamp(max=s.max_new_tokens - 1)  # what a row draws past its end is dropped
+        uniform = self.uniform[[row.index for row in rows], nth].to(device)  # [count, B]
+        old_enough = nth >= s.min_new_tokens
+        may_stop = [True] * count if old_enough.all() else old_enough.to(device)
+        seen = None
+        if s.repetition_penalty != 1:
+            seen = hidden.new_zeros(len(rows), self.model.config.vocab_size, dtype=torch.bool)
+            for marks, row in zip(seen, rows, strict=True):
+                marks[row.prompt + row.own.tokens] = True
+
+        drawn = []
+        for t in range(count):
+            tokens, logp, entropy = next_tokens(self.head(hidden), uniform[t], seen, may_stop[t], s)
+            drawn.append(torch.stack([tokens, logp, entropy, self.model.values(hidden)], dim=1))
+            if seen is not None:
+                seen.scatter_(1, tokens[:, None], True)
+            if t + 1 < count:
+                hidden = self.pool.forward(tokens, passes[t])
+        return torch.stack(drawn, dim=1).tolist()  # float32 holds any id below 2**24 exactly
+
+    def _append(self, row: Row, news: list[list[float]]) -> bool:
+        """Give a row its round's tokens, as far as one that stops it. Does it pause?"""
+        s, own = self.sampling, row.own
+        for token, *output in news:
+            own.tokens.append(int(token))
+            row.trained.append(True)
+            row.outputs.append(output)
+            row.stopped = own.tokens[-1] in s.stop_ids
+            if s.stop and self.decode and len(row.outputs) > s.min_new_tokens:
+                row.stopped |= completes(own.tokens[row.turn :], s.stop, self.decode)
+            if row.stopped or not self._left(row):
+                break
+        own.cached = len(own.tokens) - 1  # what was fed after a stop is forgotten
+        return row.stopped or not self._left(row)
+
+
+def _retired() -> Any:
+    return importlib.import_module("infra.retired.lockstep")
+
+
+def _paths(rows: Iterable[Row]) -> list[Segment]:
+    """The segments that these rows see, each once and after its ancestors."""
+    return list(dict.fromkeys(segment for row in rows for segment in row.path))
+
+
 @torch.no_grad()
 def generate(
     model: Transformer,
@@ -248,63 +395,19 @@ def generate(
     sampling: Sampling,
     group_size: int = 1,
     decode: Callable[[list[int]], str] | None = None,  # needed for `sampling.stop`
-    max_tokens: int | None = None,  # of prompts in one pass, but at least one prompt
+    max_tokens: int | None = None,  # in one pass
+    places: int | None = None,  # responses that are written at once
 ) -> list[Response]:
     """Sample `group_size` responses to each prompt: P x G of them, prompt by prompt.
 
     Their log-probabilities and entropies are those of softmax(logits / temperature), as in
     training: penalties and filters change what is drawn, not how it is scored.
     """
-    assert model.lm_head is not None and (decode or not sampling.stop)
-    device, limit = model.device, sampling.max_new_tokens
-    prompt_of = [prompt for prompt in prompts for _ in range(group_size)]
-    rows = torch.arange(len(prompt_of), device=device)  # [B] the responses still in the cache
-    transcript = Transcript(len(rows), limit, len(Output._fields), device)
-    # Drawn up front, so that a response does not depend on when the others finish.
-    uniform = torch.rand(len(rows), limit, dtype=torch.float64).to(device)
-    seen = None
-    if sampling.repetition_penalty != 1:
-        seen = torch.zeros(len(rows), model.config.vocab_size, dtype=torch.bool, device=device)
-        for row, prompt in enumerate(prompt_of):
-            seen[row, prompt] = True
-
-    stop_ids = set(sampling.stop_ids)
-
-    def ends(ids: list[int]) -> bool:
-        if ids[-1] in stop_ids:
-            return True
-        may_stop = len(ids) > sampling.min_new_tokens
-        return bool(may_stop and decode and sampling.stop and completes(ids, sampling.stop, decode))
-
-    # One placeholder target per prompt makes `sources` the prompts' last states.
-    samples = [Sample(prompt, [0]) for prompt in prompts]
-    cache = model.new_cache(pack(samples, device, share=False), group_size, model.config.window)
-    cache.limit = limit - 1  # the last token is not fed
-    head = float32_head(model.lm_head, model.compute_dtype, model.fused_logprobs)
+    if "new_cache" in vars(model):  # an older program has plugged in a cache of its own
+        return _retired().generate_in_lockstep(model, prompts, sampling, group_size, decode)
     with model.autocast():  # around the whole loop, so that weights are cast only once
-        batches = micro_batches(samples, max_tokens or sum(cache.sizes), device)
-        hidden = torch.cat([cache.read(model, batch) for batch in batches])
-        hidden = hidden.repeat_interleave(group_size, dim=0)
-        for t in range(limit):
-            logits = head(hidden)  # [B, V]
-            may_stop, last = t >= sampling.min_new_tokens, t + 1 == limit
-            tokens, logp, entropy = next_tokens(logits, uniform[rows, t], seen, may_stop, sampling)
-            transcript.write(rows, tokens, [logp, entropy, model.values(hidden)])
-            if seen is not None:
-                seen.scatter_(1, tokens[:, None], True)
-
-            if last or (t + 1) % cache.READ_EVERY == 0:
-                live = transcript.read(rows, ends)
-                if last or not any(live):
-                    break
-                if not all(live):  # finished responses cost no more time
-                    order = cache.keep(torch.tensor(live, device=device))
-                    rows, tokens = rows[order], tokens[order]
-                    seen = None if seen is None else seen[order]
-            hidden = cache.step(model, tokens)
-
-    ids, stopped = transcript.ids, transcript.stopped
-    return [
-        Response(prompt, ids[row], output=Output(*transcript.numbers(row)), stopped=stopped[row])
-        for row, prompt in enumerate(prompt_of)
-    ]
+        engine = Engine(model, prompts, sampling, group_size, decode, max_tokens, places)
+        while engine.ready:
+            for row in engine.step():
+                engine.finish(row)
+    return engine.responses()

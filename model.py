@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from data import Batch, Sample, micro_batches
 from kernels.logprobs import FusedLogprobs, torch_logprobs
-from kernels.sdpa import grouped_attention, score_mask
+from kernels.sdpa import causal_pays, query_runs, run_attention, score_mask
 
 
 @dataclass(frozen=True)
@@ -103,29 +103,28 @@ Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 
 def tree_attention(batch: Batch, window: int | None) -> Attend:
-    """Attention over a packed batch: each segment sees its parent, then itself causally."""
-
-    def with_parents(x: Tensor, dim: int) -> list[Tensor]:
-        parts = x.split(batch.sizes, dim)
-        return [
-            own if parent is None else torch.cat([parts[parent], own], dim)
-            for own, parent in zip(parts, batch.parents, strict=True)
-        ]
+    """Attention over a packed batch: each token sees its ancestors, and its own segment's past."""
+    until = batch.seen_until()
+    runs = query_runs(batch.sizes, until)  # neighbouring tokens, and the keys that any of them sees
+    all_keys = torch.cat([keys for _, keys in runs]).to(batch.tokens.device)
+    sizes, key_counts = [size for size, _ in runs], [len(keys) for _, keys in runs]
 
     def mask_for(size: int, keys: Tensor, dtype: torch.dtype) -> Tensor | None:
         """None for plain causal attention, which has the fastest kernels."""
-        causal = len(keys) == size and (not window or size <= window)
-        return None if causal else score_mask(visible(keys[-size:, None], keys, window), dtype)
+        one_sequence = bool((until[keys] > keys[-1]).all())
+        if one_sequence and len(keys) <= (window or len(keys)) and causal_pays(size, len(keys)):
+            return None
+        j, ends = keys.to(all_keys.device), until[keys].to(all_keys.device)
+        i, at = j[-size:, None], batch.positions
+        return score_mask((j <= i) & (i < ends) & visible(at[i], at[j], window), dtype)
 
     @functools.cache  # for all layers
     def masks(dtype: torch.dtype) -> list[Tensor | None]:
-        segments = zip(batch.sizes, with_parents(batch.positions, 0), strict=True)
-        return [mask_for(size, keys, dtype) for size, keys in segments]
+        return [mask_for(size, keys, dtype) for size, keys in runs]
 
     def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        q, k, v = (x.transpose(0, 1) for x in (q, k, v))  # [heads, T, D]
-        segments = q.split(batch.sizes, 1), with_parents(k, 1), with_parents(v, 1), masks(q.dtype)
-        return torch.cat(list(map(grouped_attention, *segments)), dim=1).transpose(0, 1)
+        keys, values = (x.index_select(0, all_keys).split(key_counts) for x in (k, v))
+        return torch.cat(list(map(run_attention, q.split(sizes), keys, values, masks(q.dtype))))
 
     return attend
 
@@ -218,7 +217,7 @@ class OutputWithLogits(NamedTuple):
 class Transformer(nn.Module):
     """A policy has the language head; a critic or reward model, the scalar head; or both."""
 
-    new_cache: Callable[[Batch, int, int | None], Any]  # for decoding; generate.py sets it
+    new_pool: Callable[..., Any]  # its KV cache; generate.py sets it
 
     def __init__(self, config: Config, lm_head: bool = True, scalar_head: bool = False) -> None:
         super().__init__()
@@ -305,6 +304,4 @@ def infer(
 
 def __getattr__(name: str) -> Any:
     """For programs from when generation was in this file."""
-    if name in "KVCache Response Sampling completes generate next_tokens sampling_probs".split():
-        return getattr(importlib.import_module("generate"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module("infra.moved").find_name(__name__, name)

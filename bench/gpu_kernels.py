@@ -8,20 +8,21 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from data import Sample, pack
-from generate import Sampling, generate
+from generate import Sampling, Segment, generate
 from infra.accel.compute import Compute
 from infra.accel.flex import flex_tree_attention
-from infra.accel.graph_decode import StaticCache
+from infra.accel.graph_decode import GraphPool
 from infra.accel.quantize import quantize
 from kernels.adamw import BLOCK, Moments, Step, torch_adamw
-from kernels.decode import Layout, torch_decode
 from kernels.int8 import torch_int8
 from kernels.logprobs import FusedLogprobs, torch_logprobs
+from kernels.pool_attention import plan_reads, torch_pool_attention
 from model import Config, Transformer, tree_attention
 
 _PEERS = {"Liger": "liger_kernel", "Cut Cross-Entropy": "cut_cross_entropy"}
@@ -142,28 +143,37 @@ def _generation(s: _Sizes) -> _Cases:
     fast = _model(s, s.compute)
     yield work, "all fast paths", functools.partial(run, fast)
     if s.on_gpu:
-        from kernels.decode_triton import triton_decode
-
-        fast.new_cache = functools.partial(
-            StaticCache, attention=triton_decode, tree_attention=fast.tree_attention
-        )
+        pool = fast.new_pool(fast, 1, 1)
+        fast.new_pool = functools.partial(GraphPool, attention=pool.attention, tile=pool.tile)
         yield work, "all but the CUDA graph", functools.partial(run, fast)
 
 
 def _decode_attention(s: _Sizes) -> _Cases:
     c, rows, layers = s.large, s.prompts * s.group_size, range(s.large.num_layers)
     q = s.normal(rows, c.num_heads, c.head_dim)
-    shared = s.normal(2, s.prompts, c.num_kv_heads, s.prompt_len, c.head_dim)
-    own = s.normal(2, rows, c.num_kv_heads, s.response_len, c.head_dim)
-    slots = torch.arange(rows, device=q.device)
-    starts = torch.full_like(slots, s.prompt_len)
-    layout = Layout(slots, starts, starts + s.response_len - 1, s.group_size, None)
-    work = f"Decode attention of {c.num_layers} layers, {rows} rows, 8B"
-    yield work, "torch twin", lambda: [torch_decode(q, shared, own, layout) for _ in layers]
-    if s.on_gpu:
-        from kernels.decode_triton import triton_decode
+    pool = s.normal(s.prompts * s.prompt_len + rows * s.response_len, 2, c.num_kv_heads, c.head_dim)
+    slots, fed = iter(range(len(pool))), list[tuple[Segment, int]]()
 
-        yield work, "Triton", lambda: [triton_decode(q, shared, own, layout) for _ in layers]
+    def segment(parent: Segment | None, size: int, cached: int) -> Segment:
+        return Segment(parent, [0] * size, cached, np.fromiter(slots, int, size))
+
+    for _ in range(s.prompts):
+        prompt = segment(None, s.prompt_len, s.prompt_len)
+        fed += [
+            (segment(prompt, s.response_len, s.response_len - 1), 1) for _ in range(s.group_size)
+        ]
+
+    def case(attend: Callable[..., Tensor], tile: int | None) -> Callable[[], object]:
+        (reads,) = plan_reads(fed, 1, q.device, tile)
+        return lambda: [attend(q, pool, reads, None) for _ in layers]
+
+    work = f"Decode attention of {c.num_layers} layers, {rows} rows, 8B"
+    yield work, "torch twin", case(torch_pool_attention, None)
+    if s.on_gpu:
+        from kernels.pool_attention_triton import most_queries, triton_pool_attention
+
+        tile = most_queries(c.num_heads // c.num_kv_heads, q.dtype, q.device)
+        yield work, "Triton", case(triton_pool_attention, tile)
 
 
 def _attention(s: _Sizes) -> _Cases:

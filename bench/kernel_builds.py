@@ -30,19 +30,19 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from kernels.adamw import BLOCK, Moments, Step
 from kernels.adamw_triton import triton_adamw
-from kernels.decode import Layout
-from kernels.decode_triton import triton_decode
 from kernels.int8_triton import triton_int8
 from kernels.logprobs_triton import TILES, triton_logprobs
+from kernels.pool_attention import Reads
+from kernels.pool_attention_triton import triton_pool_attention
 
 ChipName = Literal["sm_75", "sm_80", "sm_89", "sm_90", "gfx942"]
 KernelName = Literal[
     "head-forward",
     "head-backward-kept",
     "head-backward-repeated",
-    "decode-prompt-1",  # the number is the group size
-    "decode-prompt-8",
-    "decode-response",
+    "pool-decode",
+    "pool-merge",
+    "pool-prefill",
     "adamw-bfloat16",  # the type is the moments'
     "adamw-int8",
     "int8-8",  # the number is the rows
@@ -111,13 +111,12 @@ def _head(args: Args, dtype: torch.dtype) -> None:
     (logp + entropy).sum().backward()
 
 
-def _decode(args: Args, dtype: torch.dtype, group_size: int) -> None:
-    """16 prompts of up to 1,000 tokens, whose responses have room for 300."""
-    rows, K, D = 16 * group_size, args.kv_heads, args.head_dim
-    shapes = (rows, args.heads, D), (2, 16, K, 1000, D), (2, rows, K, 300, D)
-    q, shared, own = (_empty(*shape, dtype=dtype) for shape in shapes)
-    slots, starts, positions = (_empty(rows, dtype=torch.int64) for _ in range(3))
-    triton_decode(q, shared, own, Layout(slots, starts, positions, group_size, None))
+def _pool(args: Args, dtype: torch.dtype, tokens: int) -> None:
+    shapes = (tokens, args.heads, args.head_dim), (50_000, 2, args.kv_heads, args.head_dim)
+    q, pool = (_empty(*shape, dtype=dtype) for shape in shapes)
+    positions, slots = _empty(2, tokens, dtype=torch.int64)
+    tiles, keys = _empty(17, 4, dtype=torch.int32), _empty(4, 54_321, dtype=torch.int32)
+    triton_pool_attention(q, pool, Reads(positions, slots, tiles, keys, []), None)
 
 
 def _adamw(args: Args, dtype: torch.dtype, moments: torch.dtype) -> None:
@@ -142,9 +141,9 @@ _CALLS: dict[str, tuple[Callable[[Args, torch.dtype], None], str, bool | None]] 
     "head-forward": (_head, "_forward_kernel", None),
     "head-backward-kept": (_head, "_backward_kernel", True),
     "head-backward-repeated": (_head, "_backward_kernel", False),
-    "decode-prompt-1": (partial(_decode, group_size=1), "_prompt_kernel", None),
-    "decode-prompt-8": (partial(_decode, group_size=8), "_prompt_kernel", None),
-    "decode-response": (partial(_decode, group_size=8), "_response_kernel", None),
+    "pool-decode": (partial(_pool, tokens=128), "_tile_kernel", None),
+    "pool-merge": (partial(_pool, tokens=128), "_merge_kernel", None),
+    "pool-prefill": (partial(_pool, tokens=4096), "_tile_kernel", None),
     "adamw-bfloat16": (partial(_adamw, moments=torch.bfloat16), "_adamw_kernel", None),
     "adamw-int8": (partial(_adamw, moments=torch.uint8), "_adamw_kernel", None),
     "int8-8": (partial(_int8, rows=8), "_product_kernel", None),
@@ -166,7 +165,7 @@ def capture(name: str, chip: Chip, args: Args) -> Launch:
     with (
         mock.patch.object(JITFunction, "run", run),
         mock.patch("torch.version.hip", "any version" if amd else None),
-        mock.patch("kernels.decode_triton.before_ampere", return_value=old),
+        mock.patch("kernels.pool_attention_triton.before_ampere", return_value=old),
     ):
         call(args, chip.dtype if args.dtype == "auto" else getattr(torch, args.dtype))
     if not launches:

@@ -30,8 +30,10 @@ MODULES = {
     for entry in entries.split()
 }
 MODULES |= {
-    "kernels.kv_store": "generate",
-    "kernels.transcript": "generate",
+    "kernels.decode": "infra.retired.decode",
+    "kernels.decode_triton": "infra.retired.decode",
+    "kernels.kv_store": "infra.retired.lockstep",
+    "kernels.transcript": "infra.retired.lockstep",
     "kernels.rope": "model",
 }
 MODULES |= {
@@ -39,8 +41,14 @@ MODULES |= {
     for name in ("memory_checks", "reference", "rollout_flags", "sampler")
 }
 
-# By the module that they have left: new home -> names. Files outside infra/ serve their own.
+# By the module that they have left: new home -> names.
 NAMES = {
+    "model": {
+        "generate": "Response Sampling completes generate next_tokens sampling_probs",
+        "infra.retired.lockstep": "KVCache",
+    },
+    "kernels.select": {"infra.retired.decode": "select_decode"},
+    "infra.accel.graph_decode": {"infra.retired.lockstep": "StaticCache"},
     "infra.inputs": {"infra.retired.inputs": "Inputs"},
     "infra.dist.ranks": {"infra.dist.layout": "arrange"},
 }

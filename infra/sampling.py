@@ -26,14 +26,12 @@ from infra.stats import Stats, phase
 from kernels.cpu_linear import thin_linears
 from model import Output, Transformer
 
-_FREE_PADDING = 2**15  # cache positions that are not worth decoding in two batches for
-
 
 @dataclass(frozen=True)
 class SamplerArgs:
     """Rollouts and their record."""
 
-    # Responses that a rank generates at once, but at least one whole group. It changes memory
+    # Responses that a rank generates at once; when one ends, the next begins. It changes memory
     # and speed, and the result only by rounding, which can change a sampled token.
     rollout_batch_size: Size = 256
     eval_temperature: NonNegative | None = None  # In evaluation; by default --temperature.
@@ -200,14 +198,11 @@ class Sampler:
     def _generate(
         self, policy: Transformer, prompts: list[list[int]], group_size: int, sampling: Sampling
     ) -> list[Response]:
-        decode, responses = partial(self.tokenizer.decode, skip_special=False), []
-        budget = self.inputs.compute.micro_batch_tokens
-        size = max(1, self.args.rollout_batch_size // group_size)
+        decode = partial(self.tokenizer.decode, skip_special=False)
+        budget, places = self.inputs.compute.micro_batch_tokens, self.args.rollout_batch_size
         int8 = "rollout" in self.inputs.compute.quantize and not self.run.evaluating
         with int8_projections(policy, int8), thin_linears(policy):
-            for chunk in _chunks(prompts, size):
-                responses += generate(policy, chunk, sampling, group_size, decode, budget)
-        return responses
+            return generate(policy, prompts, sampling, group_size, decode, budget, places)
 
     def _generate_shares(
         self, policy: Transformer, prompts: list[list[int]], group_size: int, sampling: Sampling
@@ -236,16 +231,3 @@ class Sampler:
             Response(prompts[i // group_size], ids, output=Output(*parts[i]), stopped=stopped)
             for i, (ids, stopped) in enumerate(written)
         ]
-
-
-def _chunks(prompts: list[list[int]], size: int) -> Iterator[list[list[int]]]:
-    """At most `size` prompts each. The cache pads them to the longest, so an outlier cuts early."""
-    chunk: list[list[int]] = []
-    for prompt in prompts:
-        lengths = [*map(len, chunk), len(prompt)]
-        padding = max(lengths) * len(lengths) - sum(lengths)
-        if len(chunk) == size or padding > max(sum(lengths), _FREE_PADDING):
-            yield chunk
-            chunk = []
-        chunk.append(prompt)
-    yield chunk

@@ -9,6 +9,43 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _ALIGNMENT = 16  # of a mask's rows; CUDA's kernel would pad a copy for each layer
+_SHORT_RUN = 128  # tokens up to which a call's overhead outweighs its work
+_MASKED_ROWS = 1024  # the most in a mask that could be done without, so that memory stays linear
+
+
+def query_runs(sizes: list[int], seen_until: Tensor) -> list[tuple[int, Tensor]]:
+    """Cut a tree's tokens into runs of whole segments: each one's size, and the keys that it sees.
+
+    Short segments share a run. So do longer ones under a much longer context, which is then
+    copied once for them all.
+    """
+    runs, start, segment = [], 0, 0
+    while segment < len(sizes):
+        context = (seen_until[:start] > start).nonzero()[:, 0]
+        size, segment = sizes[segment], segment + 1
+        while segment < len(sizes) and size + sizes[segment] <= _joint_rows(len(context)):
+            size, segment = size + sizes[segment], segment + 1
+        runs.append((size, torch.cat([context, torch.arange(start, start + size)])))
+        start += size
+    return runs
+
+
+def _joint_rows(context: int) -> int:
+    return min(max(_SHORT_RUN, context // 4), _MASKED_ROWS)
+
+
+def causal_pays(queries: int, keys: int) -> bool:
+    """Whether a sequence's last `queries` should run as if unshared, which takes no mask."""
+    return 2 * queries >= keys or queries > _MASKED_ROWS
+
+
+def run_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    """q [T, H, D] over k and v [S, K, D] -> [T, H, D]. With no `mask`, q are a sequence's last."""
+    before = len(k) - len(q) if mask is None else 0
+    if before:  # torch's causal kernels begin at the first key
+        q = F.pad(q, (0, 0, 0, 0, before, 0))
+    out = grouped_attention(*(x.transpose(0, 1) for x in (q, k, v)), mask).transpose(0, 1)
+    return out[before:] if before else out
 
 
 def score_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:

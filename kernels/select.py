@@ -1,16 +1,17 @@
 """Which implementation of a kernel to run."""
 
 import functools
+import importlib
 import math
 from collections.abc import Callable, Mapping
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 
 from kernels.chips import before_ampere
-from kernels.decode import DecodeAttention, Layout, torch_decode
 from kernels.int8 import Int8Product, torch_int8
 from kernels.logprobs import FusedLogprobs, torch_logprobs
+from kernels.pool_attention import PoolAttention, Reads, torch_pool_attention
 
 Choice = Literal["auto", "triton", "torch"]
 _Kernel = TypeVar("_Kernel")
@@ -43,24 +44,24 @@ def select_logprobs(
     return _select(choice, device, checked, warn) or torch_logprobs
 
 
-def select_decode(
+def select_pool_attention(
     choice: Choice,
     device: torch.device,
     dtype: torch.dtype,
     heads: tuple[int, int, int],  # the model's H, K and D, for which the kernel is compiled
     warn: Callable[[str], None],
-    group_size: int = 3,  # and this, which sets its tiles
-) -> DecodeAttention:
-    """As `select_logprobs`, for decode attention."""
+) -> tuple[PoolAttention, int] | None:
+    """As `select_logprobs`: Triton's attention over the pool and its tile, or else None."""
 
-    def checked() -> DecodeAttention:
+    def checked() -> tuple[PoolAttention, int]:
         _load_triton(device, dtype)
-        from kernels.decode_triton import triton_decode
+        from kernels.pool_attention_triton import most_queries, triton_pool_attention
 
-        _check_decode(triton_decode, device, dtype, heads, group_size)
-        return triton_decode
+        tile = most_queries(heads[0] // heads[1], dtype, device)
+        _check_pool_attention(triton_pool_attention, device, dtype, heads, tile)
+        return triton_pool_attention, tile
 
-    return _select(choice, device, checked, warn) or torch_decode
+    return _select(choice, device, checked, warn)
 
 
 @functools.cache
@@ -178,22 +179,36 @@ def _check_against_twin(
     compare("the fused head", results, kernel, torch_logprobs)
 
 
-def _check_decode(
-    kernel: DecodeAttention,
+def _check_pool_attention(
+    kernel: PoolAttention,
     device: torch.device,
     dtype: torch.dtype,
     heads: tuple[int, int, int],
-    G: int,
+    tile: int,
 ) -> None:
-    """Two prompts, one of several spans, whose groups have lost rows; with and without a window."""
+    """A full tile and a lone query, over scattered keys of which each sees most, or the latest.
+
+    On a GPU they also repeat to make a long pass, which takes a build of its own.
+    """
     (H, K, D), generator = heads, torch.Generator().manual_seed(0)
-    slots = torch.tensor([G + G // 2, *sorted({0, G - 1})], device=device)
-    starts = torch.where(slots < G, 530, 5)
-    shapes = (len(slots), H, D), (2, 2, K, 530, D), (2, len(slots), K, 80, D)
-    q, shared, own = (torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes)
+    pool = torch.randn(300, 2, K, D, generator=generator).to(device, dtype)
+    queries = torch.randn(4096 if device.type == "cuda" else tile + 1, H, D, generator=generator)
 
-    def results(attend: DecodeAttention) -> dict[str, torch.Tensor]:
-        layouts = [Layout(slots, starts, starts + 69, G, window) for window in (None, 100)]
-        return {"attention": torch.stack([attend(q, shared, own, each) for each in layouts])}
+    def results(attend: PoolAttention) -> dict[str, torch.Tensor]:
+        outputs = []
+        for T in sorted({tile + 1, len(queries)}):
+            tiles = [[i, min(i + tile, T), 0, 290 - i % 7] for i in range(0, T, tile)]
+            at = torch.arange(290)
+            keys = torch.stack([at * 7 % 300, at, at % 3 // 2, T - at % 5 // 4]).to(device).int()
+            positions, table = 200 + torch.arange(T, device=device) % 90, torch.tensor(tiles)
+            reads = Reads(positions, positions, table.to(device).int(), keys, tiles)
+            q = queries[:T].to(device, dtype)
+            outputs += [attend(q, pool, reads, window) for window in (None, 100)]
+        return {"attention": torch.cat(outputs)}
 
-    compare("Triton", results, kernel, torch_decode)
+    compare("Triton", results, kernel, torch_pool_attention)
+
+
+def __getattr__(name: str) -> Any:
+    """For programs that use a name which has left this file."""
+    return importlib.import_module("infra.moved").find_name(__name__, name)

@@ -67,7 +67,7 @@ def test_a_script_hands_its_whole_args_only_to_be_recorded_or_to_name_its_own_fl
     tree = MODULES[script]
     own = {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
     takers = {
-        ast.unparse(call.func)
+        ast.unparse(call.args[0] if ast.unparse(call.func) == "partial" else call.func)
         for call in ast.walk(tree)
         if isinstance(call, ast.Call)
         for value in [*call.args, *(keyword.value for keyword in call.keywords)]

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from generate import KVCache
 from model import Attend, Block, Transformer
 
 
@@ -55,7 +54,7 @@ def _forward(
     block: Block, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend, *more: Any, **named: Any
 ) -> Tensor:
     # Compiled code lacks autocast's cache, so generation would cast every weight for every token.
-    if isinstance(getattr(attend, "__self__", None), KVCache):
+    if isinstance(attend, MethodType):  # of a KV cache
         return type(block).forward(block, x, cos, sin, attend, *more, **named)
     forward, between_graphs = _compiled(type(block).forward)
     x, cos, sin = vary(x, 0), vary(cos, 0), vary(sin, 0)

@@ -13,15 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from data import Batch, Sample, pack
-from generate import KVCache
+from data import Sample, pack
+from generate import KVPool, Segment
 from infra.accel.compiled import compile_blocks
-from infra.accel.graph_decode import StaticCache, cuda_graph
+from infra.accel.graph_decode import GraphPool, cuda_graph
 from infra.errors import UsageError, notify_once
 from kernels.chips import before_ampere
 from kernels.cpu_linear import use_onednn
-from kernels.decode import torch_decode
-from kernels.select import Choice, KernelUnavailable, compare, select_decode
+from kernels.select import Choice, KernelUnavailable, compare, select_pool_attention
 from model import Config, Transformer
 
 _Heads = tuple[int, int, int]  # H, K, D
@@ -45,15 +44,11 @@ class FastPaths:
         for plug in self._once(self._for_training, heads):
             plug(model)
         if model.lm_head is not None and (self._gpu_paths or self.kernels == "triton"):
-            model.new_cache = functools.partial(self._new_cache, heads, model.tree_attention)
+            model.new_pool = functools.partial(self._new_pool, heads)
 
-    def _new_cache(
-        self, heads: _Heads, attention: Any, prompts: Batch, group_size: int, window: int | None
-    ) -> KVCache:
-        """The decode kernel is built for a group size, so each is checked when it first comes."""
-        if new_cache := self._once(self._for_decoding, heads, group_size):
-            return new_cache(prompts, group_size, window, tree_attention=attention)
-        return KVCache(prompts, group_size, window)
+    def _new_pool(self, heads: _Heads, model: Transformer, tokens: int, rows: int) -> KVPool:
+        """Checked when a model first generates, which most never do."""
+        return self._once(self._for_decoding, heads)(model, tokens, rows)
 
     def _once(self, find: Callable[..., Any], *shapes: Hashable) -> Any:
         key = find.__name__, *shapes
@@ -78,19 +73,15 @@ class FastPaths:
             plugs += self._first_right("torch.compile", [compile_blocks], _train, heads, fix)
         return plugs
 
-    def _for_decoding(self, heads: _Heads, group_size: int) -> Callable[..., StaticCache] | None:
-        kernel = select_decode(
-            self.kernels, self.device, self.dtype, heads, notify_once, group_size
-        )
-        eager = functools.partial(StaticCache, attention=kernel)
+    def _for_decoding(self, heads: _Heads) -> Callable[..., KVPool]:
+        kernel = select_pool_attention(self.kernels, self.device, self.dtype, heads, notify_once)
+        if kernel is None:
+            return GraphPool
+        eager = functools.partial(GraphPool, attention=kernel[0], tile=kernel[1])
         graphed = functools.partial(eager, capture=cuda_graph)
-        plug, results = (
-            functools.partial(_plug_cache, graphed),
-            functools.partial(_decode, group_size),
-        )
-        if self._gpu_paths and self._first_right("the CUDA graph", [plug], results, heads):
-            return graphed
-        return None if kernel is torch_decode else eager
+        plug = functools.partial(_plug_pool, graphed)
+        right = self._gpu_paths and self._first_right("the CUDA graph", [plug], _decode, heads)
+        return graphed if right else eager
 
     def _first_right(
         self,
@@ -131,8 +122,8 @@ def _plug_flex(tile: int | None, model: Transformer) -> None:
     model.tree_attention = smaller if tile else flex_tree_attention
 
 
-def _plug_cache(new_cache: Callable[..., StaticCache], model: Transformer) -> None:
-    model.new_cache = new_cache
+def _plug_pool(new_pool: Callable[..., KVPool], model: Transformer) -> None:
+    model.new_pool = new_pool
 
 
 def _ids(length: int) -> list[int]:
@@ -151,15 +142,14 @@ def _train(model: Transformer) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def _decode(group_size: int, model: Transformer) -> dict[str, Tensor]:
-    """Feed fixed tokens for long enough that the cache grows, and retire a group on the way."""
-    batch = pack([Sample(_ids(n), [0]) for n in (3, 170)], model.device, share=False)
-    cache, states = model.new_cache(batch, group_size, model.config.window), []
-    tokens = torch.arange(2 * group_size, device=model.device)
+def _decode(model: Transformer) -> dict[str, Tensor]:
+    """Feed fixed tokens to a group whose size changes, so that graphs of two sizes take turns."""
+    pool, prompt, states = model.new_pool(model, 400, 8), Segment(None, _ids(195)), []
+    group = [Segment(prompt, []) for _ in range(8)]
     with model.autocast():
-        model.hidden_states(batch.tokens, batch.positions, cache.prefill)
-        for t in range(StaticCache.GROWTH + 3):
-            if t == 5:
-                tokens = tokens[cache.keep(tokens >= group_size)]
-            states.append(cache.step(model, (tokens + t) % 256).clone())
+        pool.forward(torch.tensor(prompt.tokens, device=model.device), *pool.plan([(prompt, 195)]))
+        for count in (8, 1, 5, 2):
+            tokens = torch.arange(count, device=model.device)
+            for t, reads in enumerate(pool.plan([(own, 1) for own in group[:count]], 3)):
+                states.append(pool.forward(tokens + t, reads).clone())
     return {"hidden state": torch.cat(states)}

@@ -1,20 +1,24 @@
-"""A KV cache whose step keeps its shapes and addresses, so that it can replay as a CUDA graph.
+"""A GPU's KV pool: sized from free memory, and with passes that replay as CUDA graphs.
 
-A graph lasts until the cache grows by half or loses half of its rows, and never outlives one call
-of `generate`. So it cannot hold weights from before an update, nor autocast's bfloat16 copies of
-them after they are freed: prefill makes those, and `generate` keeps them to its end.
+A pass is padded to one of three sizes, and each is captured once. A graph never outlives its pool,
+which is that of one rollout. So it cannot hold weights from before an update, nor autocast's
+bfloat16 copies of them after they are freed: the first pass makes those, and they last as long.
 """
 
 import functools
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from data import Batch
-from generate import KVCache
-from kernels.decode import DecodeAttention, Layout
-from model import Attend, Transformer
+from generate import KVPool
+from infra.moved import find_name
+from kernels.pool_attention import PoolAttention, Reads, torch_pool_attention
+from model import Transformer
+
+__getattr__ = functools.partial(find_name, __name__)
+_SHARE = 0.7  # of free memory that the pool may take; the rest is for activations and logits
 
 Step = Callable[[], Tensor]
 Capture = Callable[[Step, torch.device], Step]
@@ -24,8 +28,8 @@ _last_graph: dict[int, torch.cuda.CUDAGraph] = {}
 
 
 def cuda_graph(step: Step, device: torch.device) -> Step:
-    """Record `step`, which must be safe to repeat. Only a device's newest graph may be replayed,
-    and each replay overwrites the last one's output."""
+    """Record `step`, which must be safe to repeat. A device's graphs share their memory, so each
+    replay overwrites the output of all that came before."""
     graph, stream = torch.cuda.CUDAGraph(), _side_stream(device)
     last = _last_graph.get(device.index)
     with torch.cuda.device(device):
@@ -54,53 +58,70 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-class StaticCache(KVCache):
-    """Without `capture`, it runs the same step eagerly."""
+def _slots_that_fit(model: Transformer) -> float:
+    if model.device.type != "cuda":
+        return math.inf
+    cuda, c, dtype = torch.cuda, model.config, model.compute_dtype
+    unused = cuda.memory_reserved(model.device) - cuda.memory_allocated(model.device)
+    casts = sum(x.numel() for x in model.parameters() if x.dtype != dtype) * dtype.itemsize
+    free = max(0, cuda.mem_get_info(model.device)[0] + unused - casts)
+    return _SHARE * free // (c.num_layers * 2 * c.num_kv_heads * c.head_dim * dtype.itemsize)
 
-    GROWTH = 64
-    READ_EVERY = 16
+
+class GraphPool(KVPool):
+    """Without `capture`, it runs its passes eagerly. With it, `attention` reads only tensors."""
+
+    ROUND = 16
 
     def __init__(
         self,
-        prompts: Batch,
-        group_size: int,
-        window: int | None,
-        attention: DecodeAttention,
+        model: Transformer,
+        tokens: int,
+        rows: int,
+        attention: PoolAttention = torch_pool_attention,
+        tile: int = 128,
         capture: Capture | None = None,
-        tree_attention: Callable[[Batch, int | None], Attend] | None = None,  # for the prompts
     ) -> None:
-        super().__init__(prompts, group_size, window)
-        if tree_attention:
-            self.tree_attention = tree_attention
-        self._attention, self._capture = attention, capture
-        self._replay: Step | None = None
-        # The step's inputs: a token per row, and the column of `own` that it goes in.
-        self._tokens, self._column = torch.zeros_like(self.slots), self.slots.new_zeros(1)
+        super().__init__(model, tokens, rows)
+        self.attention, self.tile, self._capture = attention, tile, capture
+        self.capacity = int(min(self.capacity, _slots_that_fit(model)))
+        self._sizes = sorted({math.ceil(rows / 4**i) for i in range(3)})
+        self._replays: dict[int, Step] = {}
+        # The graphs' inputs: tokens, positions and slots; and the tables of `Reads`.
+        self._new = torch.zeros(3, rows, dtype=torch.long, device=model.device)
+        self._tiles = self._new.new_zeros(self._most_tiles(rows), 4, dtype=torch.int32)
+        self._keys = self._tiles.new_zeros(4, 2 * self.capacity)
+        self._loaded: Tensor | None = None  # the `keys` that they hold
+        self.grow(1 + self.capacity)
 
-    def step(self, model: Transformer, tokens: Tensor) -> Tensor:
-        if self.length == self.own[0].size(3):
-            self._replay = None
-            self.grow(max(self.GROWTH, self.length // 2))
-        tokens = self._tokens[: len(tokens)].copy_(tokens)
-        self._column.fill_(self.length)
-        self.length += 1
+    def grow(self, size: int) -> None:
+        self._replays.clear()
+        super().grow(size)
 
-        def run() -> Tensor:
-            positions = self.starts + self._column
-            self.layout = Layout(self.slots, self.starts, positions, self.group_size, self.window)
-            return model.hidden_states(tokens, positions, self.decode)
+    def _most_tiles(self, tokens: int) -> int:
+        """Any two neighbours hold more queries than one could."""
+        return 2 * (tokens // ((self.tile or 1) + 1)) + 1
 
-        if self._capture and not self._replay:
-            self._replay = self._capture(run, tokens.device)
-        return (self._replay or run)()
+    def forward(self, tokens: Tensor, reads: Reads) -> Tensor:
+        size = next((size for size in self._sizes if size >= len(tokens)), None)
+        if not (self._capture and size and self.layers):
+            return super().forward(tokens, reads)
+        if reads.keys is not self._loaded:  # once in a round
+            self._load(reads)
+        self._new[:, : len(tokens)] = torch.stack([tokens, reads.positions, reads.slots])
+        if size not in self._replays:
+            padded, positions, slots = self._new[:, :size]
+            fixed = Reads(positions, slots, self._tiles[: self._most_tiles(size)], self._keys, [])
+            run = functools.partial(super().forward, padded, fixed)
+            self._replays[size] = self._capture(run, tokens.device)
+        return self._replays[size]()[: len(tokens)]
 
-    def decode(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        own = self.own[layer].index_copy_(3, self._column, torch.stack([k, v])[:, :, :, None])
-        return self._attention(q, self.shared[layer], own, self.layout)
-
-    def keep(self, live: Tensor) -> Tensor:
-        """Finished rows ride along until they are half of all: that is worth a new graph."""
-        if 2 * int(live.sum()) > len(live):
-            return torch.arange(len(live), device=live.device)
-        self._replay = None
-        return super().keep(live)
+    def _load(self, reads: Reads) -> None:
+        """Padding is in no tile, and writes to slot 0."""
+        columns, self._loaded = reads.keys.size(1), reads.keys
+        if columns > self._keys.size(1):
+            self._keys = self._keys.new_zeros(4, 4 * columns)
+            self._replays.clear()
+        self._new.zero_()
+        self._tiles.zero_()[: len(reads.tiles)] = reads.tiles
+        self._keys[:, :columns] = reads.keys

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from generate import KVCache
+from generate import KVPool
 from infra.accel import host
 from model import Block, Transformer
 
@@ -32,7 +32,7 @@ def stream_blocks(model: Transformer, pool: host.PinnedPool) -> None:
                 x.data = pool.empty(x.shape, x.dtype).copy_(x.detach())
         forward: Any = block.forward
         block.forward = MethodType(functools.partial(_visiting, forward.__func__), block)
-    model.new_cache = KVCache  # a CUDA graph gains nothing where each token waits for the copies
+    model.new_pool = KVPool  # a CUDA graph gains nothing where each token waits for the copies
 
 
 def _visiting(

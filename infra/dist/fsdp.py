@@ -68,7 +68,7 @@ def shard(
     if replicas * shards > 1 or tp == 1 or offload:
         _fully_shard(model, mesh["replicate", "shard"] if replicas > 1 else mesh["shard"], offload)
     model.fused_logprobs = functools.partial(_also_for_none, model.fused_logprobs)
-    model.new_cache = _refuse_to_decode
+    model.new_pool = _refuse_to_decode
     if sequence_parallel:
         model.register_forward_pre_hook(functools.partial(_pad_tokens, tp), with_kwargs=True)
     # Until replicas add up their gradients, FSDP keeps them on the GPU, offloaded or not.

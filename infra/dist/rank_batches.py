@@ -50,11 +50,12 @@ def micro_batches(
         return
     tp = world.layout.tp  # that many neighbours run each batch together
     passes = deal(samples, max_tokens, world.size // tp, rows, shift, together)
+    starts = data.token_starts(samples)
     world.dealing += 1
     try:
         for number, hands in enumerate(passes, start=1):
             mine = hands[world.rank // tp]
-            batch = pack(samples, device, mine, shift)
+            batch = pack(samples, device, mine, shift, starts=starts)
             yield RankBatch(**vars(batch if mine else padded(batch, 2)), last=number == len(passes))
     finally:
         world.dealing -= 1
@@ -131,19 +132,24 @@ def deal(
     if not rows:
         return []
     cost = partial(data.packed_size, samples, shift=shift)
-    limit = min(max_tokens, math.ceil(cost(rows) / ranks))
+    share = math.ceil(cost(rows) / ranks)
     pieces: list[list[int]] = []  # groups, cut where they are over the budget or a rank's share
     for start in range(0, len(rows), together):
         unit = list(rows[start : start + together])
-        same_group = pieces and samples[pieces[-1][-1]].prompt == samples[unit[0]].prompt
-        if same_group and len(samples[unit[0]].prompt) > 1 and cost(pieces[-1] + unit) <= limit:
+        prompt = samples[unit[0]].prompt
+        limit = min(data.room(max_tokens, len(prompt)), len(prompt) + share)
+        same_group = pieces and samples[pieces[-1][-1]].prompt == prompt
+        if same_group and len(prompt) > 1 and cost(pieces[-1] + unit) <= limit:
             pieces[-1] += unit
         else:
             pieces.append(unit)
-    costed = sorted(((cost(piece), piece) for piece in pieces), reverse=True)
 
-    passes = math.ceil(sum(min(size, max_tokens) for size, _ in costed) / (ranks * max_tokens))
-    while (hands := _fill(costed, passes * ranks, max_tokens)) is None:
+    prompts = [samples[row].prompt for row in rows]
+    opening = data.shared_tokens(min(prompts), max(prompts))  # of all: each batch holds it once
+    budget = max(1, data.room(max_tokens, opening) - opening)
+    costed = sorted(((cost(piece) - opening, piece) for piece in pieces), reverse=True)
+    passes = max(1, math.ceil(sum(min(size, budget) for size, _ in costed) / (ranks * budget)))
+    while (hands := _fill(costed, passes * ranks, budget)) is None:
         passes += 1 + passes // 16
     return [hands[i : i + ranks] for i in range(0, len(hands), ranks) if hands[i]]
 

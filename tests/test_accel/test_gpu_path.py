@@ -20,13 +20,13 @@ import ppo
 import rm
 import sft
 from data import Example, Sample, pack
-from generate import KVCache, Sampling, generate
-from infra.accel import compiled, fast_paths, flex
+from generate import KVPool, Sampling, generate
+from infra.accel import compiled, fast_paths, flex, graph_decode
 from infra.accel.compute import Compute
-from infra.accel.graph_decode import StaticCache
+from infra.accel.graph_decode import GraphPool
 from infra.optim import OptimArgs, Optimizer
 from infra.stats import Stats
-from kernels.decode import torch_decode
+from kernels.sdpa import run_attention
 from kernels.select import select_logprobs
 from model import Config, Transformer, tree_attention
 
@@ -51,9 +51,9 @@ def tiny(window=None, dtype=torch.float32):
 
 
 def random_batch(seed, longest=300, device="cpu"):
-    rng, samples = random.Random(seed), []
+    rng, samples, opening = random.Random(seed), [], [7] * (seed % 2 * longest)
     for _ in range(rng.randint(1, 3)):
-        prompt = rng.choices(range(60), k=rng.randint(2, longest))
+        prompt = opening + rng.choices(range(60), k=rng.randint(2, longest))
         lengths = [rng.randint(1, longest) for _ in range(rng.randint(1, 3))]
         samples += [Sample(prompt, rng.choices(range(60), k=n)) for n in lengths]
     return pack(samples, device)
@@ -86,19 +86,20 @@ def test_the_block_mask_is_the_baselines_mask(seed, window):
     sees = torch.eye(128 * blocks, dtype=torch.bool)
     sees[:T, :T] = tree_attention(batch, window)(0, zeros, zeros, torch.eye(T)[:, None])[:, 0] > 0
 
-    runs = flex._runs(batch, window, 128 * blocks)
-    parent_first, parent_end, own_first = (x[:, None] for x in runs)
+    until, at, oldest = marks = flex._marks(batch, window, 128 * blocks)
     j = torch.arange(128 * blocks)
-    assert torch.equal(
-        (parent_first <= j) & (j < parent_end) | (own_first <= j) & (j <= j[:, None]), sees
-    )
+    i = j[:, None]
+    assert torch.equal((j <= i) & (i < until) & (oldest[i] <= at), sees)
     tiles = sees.view(blocks, 128, blocks, 128)
-    full = tiles.all(dim=(1, 3))
-    partial, tables = tiles.any(dim=(1, 3)) & ~full, iter(flex._block_tables(*runs))
-    for expected in (partial, full, partial.T, full.T):
-        counts, indices = next(tables)[0, 0], next(tables)[0, 0]
-        listed = [row[:count].tolist() for row, count in zip(indices, counts, strict=True)]
-        assert listed == [row.nonzero()[:, 0].tolist() for row in expected]
+    tables, found = iter(flex._block_tables(*marks)), torch.zeros(4, blocks, blocks, dtype=bool)
+    for table in found:
+        for row, count, indices in zip(table, next(tables)[0, 0], next(tables)[0, 0], strict=True):
+            row[indices[:count]] = True
+    partial, full = found[:2]
+    assert torch.equal(found[2:], found[:2].mT) and not (partial & full).any()
+    assert torch.equal(full, tiles.all(dim=(1, 3)))
+    needed = tiles.any(dim=(1, 3))  # under a window, a few more may be visited
+    assert (needed <= (partial | full)).all() and (window or torch.equal(needed, partial | full))
 
 
 @torch.no_grad()  # FlexAttention has no backward on a CPU
@@ -157,9 +158,22 @@ class Recording(TorchDispatchMode):
         return self.out
 
 
+def from_tensors(q, pool, reads, window):
+    """Attention that, like Triton's, takes no size from the host."""
+    (slots, at, first, end), (top, bottom, left, right) = (
+        reads.keys,
+        reads.tiles.T[:, :, None, None],
+    )
+    i, j = torch.arange(len(q), device=q.device)[:, None], torch.arange(len(at), device=q.device)
+    age = reads.positions[:, None] - at
+    in_tile = ((top <= i) & (i < bottom) & (left <= j) & (j < right)).any(dim=0)
+    sees = in_tile & (first <= i) & (i < end) & (age >= 0) & (age < (window or 2**30))
+    return run_attention(q, *pool.index_select(0, slots).unbind(1), sees)
+
+
 def graphed(model, capture=Recording):
     model = copy.deepcopy(model)
-    model.new_cache = functools.partial(StaticCache, attention=torch_decode, capture=capture)
+    model.new_pool = functools.partial(GraphPool, attention=from_tensors, tile=5, capture=capture)
     return model
 
 
@@ -176,7 +190,8 @@ def test_a_replayed_step_gives_the_baselines_samples_from_a_few_graphs(window, s
     expected = rollout(model, sampling)
     assert len({r.length for r in expected}) > 5 and max(r.length for r in expected) > 65
     assert_same(rollout(fast, sampling), expected)
-    assert 2 < len(captures) <= 5 and len(captures[-1].out) < 12
+    assert len(captures) == len({len(c.out) for c in captures}) <= 3  # each size once
+    assert len(captures) >= (1 if window else 2)
 
 
 def test_a_graph_reads_the_weights_of_its_own_rollout_and_does_not_cast_them():
@@ -186,18 +201,20 @@ def test_a_graph_reads_the_weights_of_its_own_rollout_and_does_not_cast_them():
     with torch.no_grad():
         for weight in fast.layers.parameters():
             weight.mul_(2)
-    assert_same(rollout(fast, Sampling(4)), rollout(graphed(fast, None), Sampling(4)))
+    rerun = graphed(fast, lambda step, device: step)  # padded alike, so it rounds alike
+    assert_same(rollout(fast, Sampling(4)), rollout(rerun, Sampling(4)))
     casts = [args[0] for func, args, *_ in captures[-1].calls if func is aten._to_copy.default]
     assert casts and not any(isinstance(x, torch.nn.Parameter) for x in casts)
 
 
-def test_the_static_cache_holds_at_most_half_as_much_again_as_its_tokens():
-    model, batch = tiny(), pack([Sample([1], [0])])
-    cache = graphed(model, lambda step, device: lambda: None).new_cache(batch, 1, None)
-    model.hidden_states(batch.tokens, batch.positions, cache.prefill)
-    for held in range(1, 2000):
-        cache.step(model, batch.tokens)
-        assert held <= cache.own[0].size(3) <= max(held + 64, 1.5 * held)
+def test_the_pool_takes_what_free_memory_allows(monkeypatch):
+    model = tiny(dtype=torch.bfloat16)
+    casts = 2 * sum(x.numel() for x in model.parameters())
+    monkeypatch.setattr(Transformer, "device", torch.device("cuda"))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (200_000 + casts, 10**9))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 156_100)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 100_000)
+    assert graph_decode._slots_that_fit(model) == 700  # of 256 bytes, in 70% of 256,100
 
 
 def test_the_host_waits_for_the_device_once_in_16_tokens(monkeypatch):
@@ -219,7 +236,7 @@ def test_the_host_waits_for_the_device_once_in_16_tokens(monkeypatch):
                 waits.append(func)
         return len(waits)
 
-    assert count(1) == count(16) < count(17)
+    assert count(2) == count(16) < count(17)
 
 
 # Devices
@@ -250,7 +267,7 @@ def meta_model(monkeypatch):
 @pytest.mark.parametrize("static", [False, True])
 def test_generation_leaves_no_tensor_on_the_cpu(meta_model, static):
     if static:
-        meta_model.new_cache = functools.partial(StaticCache, attention=torch_decode)
+        meta_model.new_pool = GraphPool
     responses = rollout(meta_model, Sampling(2, 1, 0.7, 9, 0.9, stop_ids=(0,)))
     assert all(x.is_meta for x in responses[0].output)
 
@@ -259,7 +276,7 @@ def test_the_block_mask_and_the_updates_of_dpo_and_grpo_leave_no_tensor_on_the_c
     meta_model, monkeypatch
 ):
     samples = [Sample([1, 2, 3], [4, 5, 6]), Sample([1, 2, 3], [7, 8, 9])]
-    tables = flex._block_tables(*flex._runs(pack(samples, "meta"), 4, 256))
+    tables = flex._block_tables(*flex._marks(pack(samples, "meta"), 4, 256))
     assert all(x.is_meta for x in tables)
 
     pairs, zeros = [Example(0, {}, [1, 2, 3], samples, [1.0, 0.0])], torch.zeros(6, device="meta")
@@ -296,8 +313,8 @@ def crashes(*args, **kwargs):
     raise RuntimeError("no compiler")
 
 
-def new_cache(model):
-    return model.new_cache(pack([Sample([1], [0])]), 2, None)
+def new_pool(model):
+    return model.new_pool(model, 9, 2)
 
 
 def never_replays(step, device):
@@ -310,6 +327,7 @@ def pretend_gpu(monkeypatch):
     """Run the GPU's checks on the CPU, with stand-ins that are right."""
     monkeypatch.setattr(fast_paths.FastPaths, "_gpu_paths", True)
     monkeypatch.setattr(fast_paths, "cuda_graph", Recording)
+    monkeypatch.setattr(fast_paths, "select_pool_attention", lambda *_: (from_tensors, 5))
     monkeypatch.setattr(flex, "flex_tree_attention", lambda *args: tree_attention(*args))
 
 
@@ -320,7 +338,7 @@ def test_right_fast_paths_are_taken_quietly_and_leave_the_random_state_alone(
     model, state = tiny(), torch.get_rng_state()
     Compute("cpu", dtype).apply(model)
     assert model.tree_attention is flex.flex_tree_attention
-    assert new_cache(model)._capture is Recording
+    assert new_pool(model)._capture is Recording
     assert not capsys.readouterr().err and torch.equal(state, torch.get_rng_state())
 
 
@@ -340,7 +358,7 @@ def test_broken_fast_paths_fall_back_aloud_once(
     monkeypatch.setattr(compiled, "_compiled", crashes)
     compute = Compute("cpu", dtype, compile=True)
     for model in (compute.apply(tiny()), compute.apply(tiny())):
-        assert model.tree_attention is tree_attention and type(new_cache(model)) is KVCache
+        assert model.tree_attention is tree_attention and new_pool(model)._capture is None
         assert "forward" not in vars(model.layers[0])
     first, second, third = capsys.readouterr().err.splitlines()
     assert "FlexAttention" in first and cause in first
@@ -351,7 +369,7 @@ def test_broken_fast_paths_fall_back_aloud_once(
 def test_kernels_torch_turns_every_gpu_path_off(capsys):
     model = tiny()
     fast_paths.FastPaths("torch", False, torch.device("cuda"), torch.bfloat16).apply(model)
-    assert model.tree_attention is tree_attention and model.new_cache is KVCache
+    assert model.tree_attention is tree_attention and model.new_pool is KVPool
     assert not capsys.readouterr().err
 
 
@@ -364,20 +382,20 @@ def test_smaller_flex_tiles_are_tried_before_giving_up(pretend_gpu, monkeypatch,
     assert not capsys.readouterr().err
 
 
-def test_kernels_are_checked_once_at_each_width_and_group_size_that_the_run_has(
-    pretend_gpu, monkeypatch
-):
-    widths, groups = [], []
-    head, decode = select_logprobs, fast_paths.select_decode
+def test_kernels_are_checked_once_at_each_width_that_the_run_has(pretend_gpu, monkeypatch):
+    widths, heads = [], []
+    head, decode = select_logprobs, fast_paths.select_pool_attention
     monkeypatch.setattr(
         "infra.accel.compute.select_logprobs", lambda *a: widths.append(a[4]) or head(*a)
     )
-    monkeypatch.setattr(fast_paths, "select_decode", lambda *a: groups.append(a[5]) or decode(*a))
+    monkeypatch.setattr(
+        fast_paths, "select_pool_attention", lambda *a: heads.append(a[3]) or decode(*a)
+    )
     compute = Compute("cpu")
     for model in (compute.apply(tiny()), compute.apply(tiny())):
         for group_size in (8, 1, 8):
             generate(model, PROMPTS, Sampling(2), group_size)
-    assert (widths, groups) == ([32], [8, 1])
+    assert (widths, heads) == ([32], [(4, 2, 16)])
 
 
 # On a GPU
@@ -422,7 +440,7 @@ def test_on_a_gpu_flex_is_right_with_its_smaller_tiles(monkeypatch, capsys, tile
 @needs_gpu
 def test_on_a_gpu_the_paths_of_a_t4_train_and_sample(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: False)
-    for module in ("infra.accel.fast_paths", "kernels.select", "kernels.decode_triton"):
+    for module in ("infra.accel.fast_paths", "kernels.select", "kernels.pool_attention_triton"):
         monkeypatch.setattr(f"{module}.before_ampere", lambda device: True)
     model, exact = Compute("cuda").apply(tiny().cuda()), tiny().cuda()
     assert model.compute_dtype == torch.float16 and model.tree_attention is tree_attention

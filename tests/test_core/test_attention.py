@@ -1,6 +1,5 @@
-"""The baseline attention holds no scores, and generation stays within its stated bounds."""
+"""The baseline attention holds no scores."""
 
-import functools
 import random
 
 import pytest
@@ -8,15 +7,11 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from data import Sample, pack
-from generate import KVCache, Sampling, generate
-from infra.accel.graph_decode import StaticCache
-from kernels.decode import torch_decode
 from model import Config, Transformer, tree_attention
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # The one that every CUDA card has, and the CPU's. Neither holds the scores.
 BACKEND = SDPBackend.EFFICIENT_ATTENTION if DEVICE == "cuda" else SDPBackend.FLASH_ATTENTION
-CACHES = [KVCache, functools.partial(StaticCache, attention=torch_decode)]
 
 
 def by_definition(batch, window, q, k, v):
@@ -66,38 +61,9 @@ def test_no_call_asks_for_grouped_heads_which_on_cuda_would_leave_only_math(monk
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
     tiny()(pack([Sample([1, 2], [3, 4]), Sample([1, 2], [5, 6])]))
-    assert calls == [True] * 6
+    assert calls == [True] * 2
 
 
 def tiny():
     torch.manual_seed(0)
     return Transformer(Config(60, 32, 48, 2, 4, 2, 8))
-
-
-@pytest.mark.parametrize("new_cache", CACHES)
-@pytest.mark.parametrize("limit", [1, 2, 34, 65, 150])
-def test_the_cache_never_has_room_past_max_new_tokens(new_cache, limit):
-    model, caches = tiny(), []
-    model.new_cache = lambda *args: caches.append(new_cache(*args)) or caches[-1]
-    assert generate(model, [[1, 2]], Sampling(limit))[0].length == limit
-    assert [kv.size(3) for kv in caches[0].own] == [limit - 1] * 2
-
-
-@pytest.mark.parametrize("new_cache", CACHES)
-@pytest.mark.parametrize("seed", range(5))
-def test_prompts_are_read_within_the_budget_and_give_the_same_samples(new_cache, seed):
-    rng, model, passes = random.Random(seed), tiny(), []
-    distinct = [rng.choices(range(60), k=rng.randint(1, 14)) for _ in range(6)]
-    prompts, budget = [p for p in distinct for _ in range(rng.randint(1, 2))], rng.randint(5, 20)
-    model.new_cache = new_cache
-    model.embed_tokens.register_forward_pre_hook(lambda _, args: passes.append(args[0].tolist()))
-    torch.manual_seed(seed)
-    responses = generate(model, prompts, Sampling(4), 2, max_tokens=budget)
-    assert len(passes) > 4 and all(len(ids) <= budget or ids in prompts for ids in passes[:-3])
-
-    torch.manual_seed(seed)
-    alone = [r for prompt in prompts for r in generate(model, [prompt], Sampling(4), 2)]
-    assert [r.response for r in responses] == [r.response for r in alone]
-    torch.testing.assert_close(
-        *([r.output for r in x] for x in (responses, alone)), atol=1e-4, rtol=0
-    )

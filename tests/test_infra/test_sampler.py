@@ -1,31 +1,10 @@
-"""What lies between the scripts and generation: which reward is meant, and how prompts are cut."""
+"""What lies between the scripts and generation: which reward is meant."""
 
-import random
 import re
 
 import pytest
 from infra.rollout_flags import note_unused
 from scripts import flags, run, steps, write_lines
-
-from infra.sampling import _chunks
-
-
-def test_one_long_prompt_does_not_pad_the_cache_of_all_the_others():
-    prompts = [[0] * 50] * 100 + [[1] * 4000] + [[0] * 50] * 155
-    assert [len(chunk) for chunk in _chunks(prompts, 256)] == [100, 9, 147]
-    assert [len(chunk) for chunk in _chunks([[0] * n for n in range(1, 101)], 64)] == [64, 36]
-
-
-def test_chunks_keep_every_prompt_in_order_and_bound_the_padding():
-    for seed in range(50):
-        rng = random.Random(seed)
-        prompts = [[i] * int(min(rng.paretovariate(0.6), 9000)) for i in range(rng.randint(1, 200))]
-        size = rng.randint(1, 128)
-        chunks = list(_chunks(prompts, size))
-        assert [prompt for chunk in chunks for prompt in chunk] == prompts
-        for lengths in ([*map(len, chunk)] for chunk in chunks):
-            assert 0 < len(lengths) <= size
-            assert max(lengths) * len(lengths) <= sum(lengths) + max(sum(lengths), 2**15)
 
 
 def test_a_batch_without_any_score_gives_way_to_the_next(tiny_lm, tmp_path):

@@ -16,12 +16,12 @@ if triton.knobs.runtime.interpret:
 
 from bench import kernel_builds  # noqa: E402
 from bench.kernel_builds import CHIPS, Args, KernelName, build, capture, specialise  # noqa: E402
-from kernels import decode_triton, logprobs_triton  # noqa: E402
+from kernels import logprobs_triton, pool_attention_triton  # noqa: E402
 
 KERNELS = get_args(KernelName)
 HEAD = ["head-forward", "head-backward-repeated"]
-DECODE = ["decode-prompt-8", "decode-response"]
-NO_PRODUCT = ["head-backward-kept", "adamw-bfloat16", "adamw-int8"]
+DECODE = ["pool-decode", "pool-merge", "pool-prefill"]
+NO_PRODUCT = ["head-backward-kept", "pool-merge", "adamw-bfloat16", "adamw-int8"]
 QWEN = {"heads": 28, "kv_heads": 4}  # a group of 8 has 56 queries, and so takes the largest tile
 
 
@@ -36,14 +36,15 @@ def assert_sound(result, name, chip, spilled=0):
     wide = 8 if chip == "gfx942" and name.startswith("adamw") else 16  # its warps are twice as wide
     assert result.loads[wide] + result.copies[wide] > 0
     if chip in ("sm_80", "sm_89", "sm_90") and name not in NO_PRODUCT:
-        assert set(result.copies) == {16}  # loads overlap the arithmetic
+        tables = {4} if name.startswith("pool") else set()  # of a few int32 for each key
+        assert set(result.copies) - tables == {16}  # loads overlap the arithmetic
     assert result.spilled <= spilled
     assert result.shared < CHIPS[chip].shared
     assert result.atomics == 0
 
 
 def jit_functions():
-    for path in Path(decode_triton.__file__).parent.glob("*_triton.py"):
+    for path in Path(pool_attention_triton.__file__).parent.glob("*_triton.py"):
         module = importlib.import_module(f"kernels.{path.stem}")
         yield from (x for x in vars(module).values() if isinstance(x, triton.JITFunction))
 
@@ -81,12 +82,12 @@ def test_kernels_load_widely_fit_and_use_matrix_instructions(name, chip):
     result = built(name, chip, **QWEN)
     assert_sound(result, name, chip)
     matrix = "mfma" if chip == "gfx942" else "mma"
-    if chip == "sm_90" and name in (*HEAD, "decode-prompt-8"):  # these have the 64 rows it takes
+    if chip == "sm_90" and name in (*HEAD, "pool-decode", "pool-prefill"):  # with 64 rows
         matrix = "wgmma"
     assert result.matrix == ("" if name in NO_PRODUCT else matrix)
 
 
-@pytest.mark.parametrize("name", ["head-forward", "decode-prompt-8", "int8-8"])
+@pytest.mark.parametrize("name", ["head-forward", "pool-decode", "int8-8"])
 def test_float16_and_a_small_models_sizes_build_as_well(name):
     sizes = {"hidden_size": 896, "vocab_size": 151_665, "heads": 14, "kv_heads": 2, "head_dim": 64}
     result = built(name, "sm_80", dtype="float16", **sizes)
@@ -129,7 +130,7 @@ def test_only_nvidias_chips_before_ampere_are_old(monkeypatch, device, hip, capa
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    assert decode_triton.before_ampere(torch.device(device)) == old
+    assert pool_attention_triton.before_ampere(torch.device(device)) == old
 
 
 def test_the_table_has_a_row_for_each_build_and_fails_if_one_does_not_fit(monkeypatch, capsys):

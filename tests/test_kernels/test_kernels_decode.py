@@ -1,4 +1,4 @@
-"""Decode attention against float64 attention on each response's own copy of its prompt.
+"""Attention over the pool against float64 attention on each query's own copy of its context.
 
 Triton reads TRITON_INTERPRET once, on import. So without a GPU its cases run in a child process.
 """
@@ -9,37 +9,52 @@ import subprocess
 import sys
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from test_kernels_logprobs import DEVICE, HAS_TRITON, INTERPRETED, TRITON_RUNS_HERE
 
-from data import Sample, pack
-from generate import Sampling, generate
+from generate import Sampling, Segment, generate
 from infra.accel.compute import Compute
-from kernels.decode import Layout, torch_decode
 from kernels.draw import draw
+from kernels.pool_attention import plan_reads, torch_pool_attention
 from model import Config, Transformer
 
 
-@pytest.fixture(params=["twin"] + ["triton"] * TRITON_RUNS_HERE)
-def attend(request, monkeypatch):
-    if request.param == "twin":
-        return torch_decode
-    from kernels import decode_triton
+def random_tree(rng, passes):
+    """What a pass feeds, depth first: prompts that are cached or being read, and responses."""
+    fed, slots = [], iter(rng.sample(range(3000), 3000))
 
-    monkeypatch.setattr(decode_triton, "_SPAN", 96)  # so that short prompts take several
-    return decode_triton.triton_decode
+    def grow(parent, depth):
+        leaf = depth == 2 or rng.random() < 0.3
+        unread = bool(parent) and parent.cached < len(parent.tokens)
+        size = rng.choice([1, 5, 70])
+        cached = 0 if unread else rng.choice([size, size, rng.randrange(size)])
+        if leaf or passes > 1:
+            cached = 0 if unread else size - leaf
+        segment = Segment(parent, [0] * size, cached)
+        segment.slots = np.array([next(slots) for _ in range(size + passes - 1)])
+        fed.extend([(segment, size - cached)] * (cached < size))
+        for _ in range(0 if leaf else rng.randint(1, 3)):
+            grow(segment, depth + 1)
+
+    for _ in range(2):
+        grow(None, 0)
+    return fed
 
 
-def plain(q, shared, own, layout):
+def plain(q, pool, fed, later, window):
+    contexts = [
+        [slot for a in s.ancestors for slot in a.slots[: len(a.tokens)]]
+        + list(s.slots[: s.cached + later + t + 1])
+        for s, count in fed
+        for t in range(count)
+    ]
     rows = []
-    for row, (slot, start) in enumerate(zip(layout.slots, layout.starts, strict=True)):
-        prompt = shared[:, slot // layout.group_size, :, :start]
-        kv = torch.cat([prompt, own[:, row, :, : layout.positions[row] + 1 - start]], dim=2)
-        kv = kv[:, :, -(layout.window or 0) :].double()
-        k, v = kv.repeat_interleave(q.size(1) // kv.size(1), dim=1)
-        scores = q[row, :, None].double() @ k.mT / q.size(2) ** 0.5
-        rows.append((scores.softmax(-1) @ v)[:, 0])
+    for query, context in zip(q.double(), contexts, strict=True):
+        kv = pool[torch.tensor(context[-(window or 0) :])].double()
+        k, v = kv.repeat_interleave(q.size(1) // kv.size(2), dim=2).permute(1, 2, 0, 3)
+        rows.append(((query[:, None] @ k.mT / q.size(2) ** 0.5).softmax(-1) @ v)[:, 0])
     return torch.stack(rows)
 
 
@@ -54,32 +69,34 @@ def test_all_of_this_holds_in_the_interpreter():
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_attention_matches_for_random_groups_heads_windows_and_retired_rows(attend, seed):
+@pytest.mark.parametrize("kernel", ["twin"] + ["triton"] * TRITON_RUNS_HERE)
+def test_attention_matches_for_random_trees_heads_windows_and_rounds(monkeypatch, kernel, seed):
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
-    dtype = [torch.float32, torch.float16, torch.float32 if INTERPRETED else torch.bfloat16][
-        seed % 3
-    ]
-    G, K, R, D = (rng.choice(x) for x in ([1, 3, 24], [1, 2], [1, 3, 4], [2, 24, 64]))
-    sizes, length = [rng.randint(1, 9), rng.randint(90, 220)], rng.choice([1, 7, 64, 70])
-    window = [None, 1, length + 1, length + 60][seed % 4]
-    slots = list({*rng.sample(range(2 * G), min(2 * G, 3)), 2 * G - 1})
-    rng.shuffle(slots)
-    B = len(slots)
-    shapes = (B, K * R, D), (2, 2, K, sizes[1], D), (2, B + 1, K, length + rng.randint(0, 9), D)
-    q, shared, own = (torch.randn(shape, generator=generator).to(DEVICE, dtype) for shape in shapes)
-    slots, starts = torch.tensor([slots, [sizes[slot // G] for slot in slots]], device=DEVICE)
-    inputs = q, shared, own[:, :B], Layout(slots, starts, starts + length - 1, G, window)
+    half = torch.float32 if INTERPRETED else torch.bfloat16
+    dtype, device = [torch.float32, torch.float16, half][seed % 3], torch.device(DEVICE)
+    K, R, D, passes = (rng.choice(x) for x in ([1, 2], [1, 3, 4], [2, 24, 64], [1, 3]))
+    attend, tile, window = torch_pool_attention, None, [None, 1, 6, 80][seed % 4]
+    if kernel == "triton":
+        from kernels import pool_attention_triton as triton
 
-    out = attend(*inputs)
-    assert out.dtype == dtype
-    tolerance = max(1e-5, 4 * torch.finfo(dtype).eps)
-    torch.testing.assert_close(out.double(), plain(*inputs), atol=tolerance, rtol=0)
+        monkeypatch.setattr(triton, "_SHARES", 3)
+        monkeypatch.setattr(triton, "_ENOUGH", 40)
+        attend, tile = triton.triton_pool_attention, triton.most_queries(R, dtype, device)
+    fed = random_tree(rng, passes)
+    shapes = (sum(count for _, count in fed), K * R, D), (3000, 2, K, D)
+    q, pool = (torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes)
+    for later, reads in enumerate(plan_reads(fed, passes, device, tile)):
+        out, expected = attend(q, pool, reads, window), plain(q, pool, fed, later, window)
+        assert out.dtype == dtype
+        tolerance = max(1e-5, 4 * torch.finfo(dtype).eps)
+        torch.testing.assert_close(out.double(), expected, atol=tolerance, rtol=0)
 
 
 @pytest.mark.skipif(not TRITON_RUNS_HERE, reason="runs in the child process")
 def test_kernels_triton_plugs_in_both_kernels_and_samples_the_same_tokens():
-    from kernels.decode_triton import triton_decode
+
     from kernels.logprobs_triton import triton_logprobs
+    from kernels.pool_attention_triton import triton_pool_attention
 
     compute, runs = Compute(DEVICE, "float32", "triton"), []
     for each in (replace(compute, kernels="torch"), compute):
@@ -89,7 +106,7 @@ def test_kernels_triton_plugs_in_both_kernels_and_samples_the_same_tokens():
         runs.append([r.response for r in responses])
     assert runs[0] == runs[1]
     assert model.fused_logprobs is triton_logprobs
-    assert model.new_cache(pack([Sample([1], [0])], DEVICE), 2, 6)._attention is triton_decode
+    assert model.new_pool(model, 9, 2).attention is triton_pool_attention
 
 
 @pytest.mark.parametrize("vocab", [1, 255, 256, 1000])

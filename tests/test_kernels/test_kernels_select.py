@@ -1,16 +1,15 @@
 import os
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
 from kernels import select
-from kernels.decode import torch_decode
 from kernels.int8 import torch_int8
 from kernels.logprobs import torch_logprobs
+from kernels.pool_attention import torch_pool_attention
 from kernels.select import KernelUnavailable, select_int8, select_logprobs
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
@@ -86,15 +85,15 @@ def test_a_broken_kernel_makes_auto_warn_and_triton_raise(pretend_gpu, kernel, c
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_decode_kernel_that_ignores_the_window_is_refused(monkeypatch, dtype):
-    module = pytest.importorskip("kernels.decode_triton", exc_type=ImportError)
+    module = pytest.importorskip("kernels.pool_attention_triton", exc_type=ImportError)
 
-    def no_window(q, shared, own, layout):
-        return torch_decode(q, shared, own, replace(layout, window=None))
+    def no_window(q, pool, reads, window):
+        return torch_pool_attention(q, pool, reads, None)
 
     monkeypatch.setattr(select, "_load_triton", lambda *_: None)
-    monkeypatch.setattr(module, "triton_decode", no_window)
+    monkeypatch.setattr(module, "triton_pool_attention", no_window)
     with pytest.raises(KernelUnavailable, match="attention is off"):
-        select.select_decode("triton", CPU, dtype, (4, 2, 16), pytest.fail)
+        select.select_pool_attention("triton", CPU, dtype, (4, 2, 16), pytest.fail)
 
 
 def test_before_ampere_auto_leaves_products_to_torch_which_has_the_tensor_cores(

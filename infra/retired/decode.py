@@ -1,7 +1,5 @@
 """Attention for one new token per response, over its group's prompt and its own earlier tokens.
 
-This is the CPU's real path and the twin of `decode_triton.py`.
-
 Shapes: P prompts of at most S tokens, G responses per prompt, B of those P x G still running, with
 room for L tokens each; H query heads, K key/value heads, R = H / K, D head size.
 """
@@ -44,6 +42,15 @@ def torch_decode(q: Tensor, shared: Tensor, own: Tensor, layout: Layout) -> Tens
     weights = scores.masked_fill(layout.blocked[:, None, None], -math.inf).softmax(dim=-1)
     on_shared, on_own = weights.to(own.dtype).split(widths, dim=-1)
     return (_per_prompt(on_shared, shared_v, layout) + on_own @ own_v).flatten(1, 2)
+
+
+triton_decode = torch_decode  # Triton now serves the pool
+
+
+def select_decode(
+    choice: str, device: torch.device, dtype: torch.dtype, heads: object, warn: object
+) -> DecodeAttention:
+    return torch_decode
 
 
 def _blocked(layout: Layout, longest: int, room: int) -> Tensor:

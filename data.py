@@ -81,7 +81,9 @@ class Batch:
 
     def sum(self, x: Tensor) -> Tensor:
         """Sum over each response: [n] -> [B]."""
-        return torch.stack([part.sum() for part in x.split(self.lengths.tolist())])
+        # `unsafe` skips a check of the lengths, which would stall a GPU.
+        sums = torch.segment_reduce(x.double(), "sum", lengths=self.lengths, unsafe=True)
+        return sums.to(x.dtype if x.is_floating_point() else torch.long)
 
     def seen_until(self) -> Tensor:
         """[T] on the host. Token i sees token j if j <= i < seen_until[j]."""
@@ -153,7 +155,7 @@ def pack(
         states[i], before = path[len(prompt) - shift :], prompt
 
     def tensor(values: Sequence[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.long, device=device)
+        return torch.tensor(values, dtype=torch.long).to(device, non_blocking=True)
 
     counted = [
         (states[i][t], target)

@@ -24,7 +24,7 @@ from annotated_types import Ge, Gt, Le
 from torch import Tensor
 
 from data import Sample, pack
-from kernels.draw import draw
+from kernels.draw import draw, likeliest
 from kernels.logits import float32_head
 from kernels.pool_attention import PoolAttention, Reads, plan_reads, torch_pool_attention
 from model import Output, Transformer
@@ -50,6 +50,7 @@ class Response(Sample):
 
     output: Output = field(kw_only=True)
     stopped: bool = field(kw_only=True)  # False if it was cut off at `max_new_tokens`
+    finished: bool = field(default=True, kw_only=True)  # False if `generate` had `enough` before
 
 
 # The cache
@@ -152,9 +153,10 @@ def sampling_probs(
     if 0 < s.top_k < logits.size(-1):
         logits = logits.masked_fill(logits < logits.topk(s.top_k).values[:, -1:], -math.inf)
     if s.top_p < 1:  # nucleus sampling (Holtzman et al. 2020)
-        probs, order = logits.softmax(dim=-1).sort(descending=True)
+        probs, order = likeliest(logits.softmax(dim=-1), s.top_p)
         beyond = probs.cumsum(dim=-1) - probs >= s.top_p  # likelier tokens already hold the mass
-        logits = logits.masked_fill(beyond.scatter(1, order, beyond), -math.inf)
+        cut = torch.ones_like(logits, dtype=torch.bool).scatter(1, order, beyond)
+        logits = logits.masked_fill(cut, -math.inf)
     return logits.softmax(dim=-1)
 
 
@@ -194,6 +196,7 @@ class Row:
     outputs: list[list[float]] = field(default_factory=list)  # per sampled token, as in `Output`
     turn: int = 0  # where the tokens that it has sampled since its last pause begin
     stopped: bool = False
+    finished: bool = False
 
     @property
     def path(self) -> list[Segment]:
@@ -279,11 +282,23 @@ class Engine:
 
     def finish(self, row: Row) -> None:
         """Free a paused row's place, and the keys and values that no other row needs."""
-        self.paused.remove(row)
+        self.paused.discard(row)
+        row.finished = True
         for segment in row.path:
             segment.users -= 1
             if not segment.users:
                 self.pool.release(segment)
+
+    def take_up(self, begun: Sequence[Response]) -> None:
+        """Before any `step`: the first rows go on from these, and keep their tokens' outputs."""
+        for row, old in zip(self.rows, begun, strict=False):
+            assert row.prompt == old.prompt, "`begun` must answer the first prompts, in order"
+            row.own.tokens, row.stopped = list(old.response), old.stopped
+            row.trained = list(old.trained or [True] * old.length)
+            row.outputs = torch.stack(old.output, dim=1).tolist()
+            if old.finished or self._left(row) <= 0:
+                self.finish(row)
+        self.waiting = deque(row for row in self.waiting if not row.finished)
 
     def responses(self) -> list[Response]:
         """All rows, as far as they have come."""
@@ -293,7 +308,8 @@ class Engine:
         responses = []
         for row, part in zip(self.rows, parts, strict=True):
             sample = row.prompt, row.own.tokens, None if all(row.trained) else row.trained
-            responses.append(Response(*sample, output=Output(*part), stopped=row.stopped))
+            ends = {"stopped": row.stopped, "finished": row.finished}
+            responses.append(Response(*sample, output=Output(*part), **ends))
         return responses
 
     def _make_room(self) -> None:
@@ -353,9 +369,9 @@ class Engine:
             for marks, row in zip(seen, rows, strict=True):
                 marks[row.prompt + row.own.tokens] = True
 
-        drawn = []
+        drawn, sample = [], self.model.fused_next_tokens or next_tokens
         for t in range(count):
-            tokens, logp, entropy = next_tokens(self.head(hidden), uniform[t], seen, may_stop[t], s)
+            tokens, logp, entropy = sample(self.head(hidden), uniform[t], seen, may_stop[t], s)
             drawn.append(torch.stack([tokens, logp, entropy, self.model.values(hidden)], dim=1))
             if seen is not None:
                 seen.scatter_(1, tokens[:, None], True)
@@ -397,6 +413,8 @@ def generate(
     decode: Callable[[list[int]], str] | None = None,  # needed for `sampling.stop`
     max_tokens: int | None = None,  # in one pass
     places: int | None = None,  # responses that are written at once
+    enough: int | None = None,  # stop once this many groups are finished, and return all
+    begun: Sequence[Response] = (),  # what such a call returned for the first prompts
 ) -> list[Response]:
     """Sample `group_size` responses to each prompt: P x G of them, prompt by prompt.
 
@@ -404,10 +422,15 @@ def generate(
     training: penalties and filters change what is drawn, not how it is scored.
     """
     if "new_cache" in vars(model):  # an older program has plugged in a cache of its own
+        assert enough is None and not begun, "that cache cannot stop early"
         return _retired().generate_in_lockstep(model, prompts, sampling, group_size, decode)
     with model.autocast():  # around the whole loop, so that weights are cast only once
         engine = Engine(model, prompts, sampling, group_size, decode, max_tokens, places)
+        engine.take_up(begun)
+        groups = [engine.rows[i : i + group_size] for i in range(0, len(engine.rows), group_size)]
         while engine.ready:
+            if enough is not None and sum(all(r.finished for r in g) for g in groups) >= enough:
+                break
             for row in engine.step():
                 engine.finish(row)
     return engine.responses()

@@ -164,7 +164,7 @@ def kl_estimate(logp: Tensor, logp_ref: Tensor, estimator: str) -> Tensor:
 
 def sequence_mean(x: Tensor, batch: Batch) -> Tensor:
     """Give each token its response's mean, [n] -> [n]: GSPO's log-ratio (Zheng et al. 2025)."""
-    return (batch.sum(x) / batch.lengths).repeat_interleave(batch.lengths)
+    return (batch.sum(x) / batch.lengths).repeat_interleave(batch.lengths, output_size=len(x))
 
 
 def importance(logp: Tensor, logp_sampler: Tensor, max_importance: float) -> Tensor:
@@ -184,14 +184,17 @@ def policy_loss(
     return torch.maximum(plain, clipped), clipped > plain
 
 
-def loss_weights(lengths: Tensor, rows: Tensor, mean: str, max_len: int) -> Tensor:
-    """Each token's weight [n] in the loss of the optimiser step that takes `rows`."""
+def loss_weights(
+    lengths: Tensor, rows: Tensor, mean: str, max_len: int, per_token: bool = True
+) -> Tensor:
+    """A token's weight in the optimiser step that takes `rows`: [n], or [B] for each response's."""
     divisors: dict[str, Tensor | int] = {
         "token": lengths[rows].sum(),  # DAPO (Yu et al. 2025)
         "sequence": len(rows) * lengths,  # GRPO (Shao et al. 2024)
         "fixed": len(rows) * max_len,  # Dr. GRPO (Liu et al. 2025); `max_len` is --max-new-tokens
     }
-    return (torch.ones_like(lengths) / divisors[mean]).repeat_interleave(lengths)
+    weights = torch.ones_like(lengths) / divisors[mean]
+    return weights.repeat_interleave(lengths) if per_token else weights
 
 
 def pass_rates(scores: Tensor, pass_score: float) -> dict[str, Tensor]:
@@ -301,17 +304,19 @@ def rollout(
 def update(policy: Transformer, optimizer: Optimizer, r: Rollout, args: Args, stats: Stats) -> None:
     """One or more epochs over a rollout, with an optimiser step per minibatch of `rows`."""
     budget, clip_high = args.compute.micro_batch_tokens, args.clip_high or args.clip
+    max_len = args.sampling.max_new_tokens
     groups = torch.arange(len(r.responses)).view(-1, args.group_size)
     # A response with no advantage has no gradient, unless the loss has other terms.
     other_terms = r.logp_ref is not None or args.entropy_coeff > 0
-    has_gradient = [other_terms or bool(a.any()) for a in r.advantages.split(r.lengths.tolist())]
+    by_response = r.advantages.cpu().split(r.lengths.tolist())
+    has_gradient = [other_terms or bool(advantages.any()) for advantages in by_response]
     on_policy = not r.stale  # until the first optimiser step, the old policy is this one
 
     for _ in range(args.update_epochs):
         # Shuffled by group: none is split if --minibatch-size is a multiple of --group-size.
         shuffled = groups[torch.randperm(len(groups))].flatten()
         for rows in shuffled.split(args.minibatch_size or len(shuffled)):
-            weights = loss_weights(r.lengths, rows, args.loss_mean, args.sampling.max_new_tokens)
+            weights = loss_weights(r.lengths, rows, args.loss_mean, max_len, per_token=False)
             needed = [row for row in rows.tolist() if has_gradient[row]]
             for batch in micro_batches(r.responses, budget, policy.device, needed):
                 i = batch.index  # this micro-batch's tokens among the rollout's
@@ -329,7 +334,7 @@ def update(policy: Transformer, optimizer: Optimizer, r: Rollout, args: Args, st
                     stats.add(kl=kl)
                 if args.entropy_coeff:
                     terms = terms - args.entropy_coeff * entropy
-                loss = (weights[i] * terms).sum()
+                loss = (weights[batch.rows] * batch.sum(terms)).sum()
                 loss.backward()
                 stats.tally(loss=loss, clipped=clipped)
             tokens = r.lengths[rows].sum()  # those of skipped responses count too

@@ -218,6 +218,7 @@ class Transformer(nn.Module):
     """A policy has the language head; a critic or reward model, the scalar head; or both."""
 
     new_pool: Callable[..., Any]  # its KV cache; generate.py sets it
+    fused_next_tokens: Callable[..., Any] | None = None  # on a GPU, for `generate.next_tokens`
 
     def __init__(self, config: Config, lm_head: bool = True, scalar_head: bool = False) -> None:
         super().__init__()

@@ -252,14 +252,17 @@ def value_loss(values: Tensor, values_old: Tensor, returns: Tensor, clip: float)
     return torch.maximum((values - returns) ** 2, (clipped - returns) ** 2) / 2
 
 
-def loss_weights(lengths: Tensor, rows: Tensor, mean: str, max_len: int) -> Tensor:
-    """Each token's weight [n] in the loss of the optimiser step that takes `rows`."""
+def loss_weights(
+    lengths: Tensor, rows: Tensor, mean: str, max_len: int, per_token: bool = True
+) -> Tensor:
+    """A token's weight in the optimiser step that takes `rows`: [n], or [B] for each response's."""
     divisors: dict[str, Tensor | int] = {
         "token": lengths[rows].sum(),  # DAPO (Yu et al. 2025)
         "sequence": len(rows) * lengths,  # GRPO (Shao et al. 2024)
         "fixed": len(rows) * max_len,  # Dr. GRPO (Liu et al. 2025); `max_len` is --max-new-tokens
     }
-    return (torch.ones_like(lengths) / divisors[mean]).repeat_interleave(lengths)
+    weights = torch.ones_like(lengths) / divisors[mean]
+    return weights.repeat_interleave(lengths) if per_token else weights
 
 
 # The algorithm
@@ -402,10 +405,11 @@ def update(
 ) -> None:
     """A few epochs over one rollout, with an optimiser step per minibatch of `rows`."""
     budget, clip_high = args.compute.micro_batch_tokens, args.clip_high or args.clip
+    max_len = args.sampling.max_new_tokens
     first = True  # optimiser step, in which the policy is still the one that sampled
     for _ in range(args.update_epochs):
         for rows in torch.randperm(len(r.responses)).split(args.minibatch_size or len(r.responses)):
-            weights = loss_weights(r.lengths, rows, args.loss_mean, args.sampling.max_new_tokens)
+            weights = loss_weights(r.lengths, rows, args.loss_mean, max_len, per_token=False)
             for batch in micro_batches(r.responses, budget, policy.device, rows.tolist()):
                 i = batch.index  # this micro-batch's tokens among the rollout's
                 logp, entropy, values = policy(batch, args.sampling.temperature)
@@ -414,13 +418,15 @@ def update(
                 )
                 # At weight 0 it is left out, which spares backward the entropy's gradient.
                 bonus = args.entropy_coeff * entropy if args.entropy_coeff else 0.0
-                loss = (weights[i] * (policy_terms - bonus)).sum()
+                loss = (weights[batch.rows] * batch.sum(policy_terms - bonus)).sum()
                 if critic is not policy:  # one model's activations at a time
                     loss.backward()
                     loss = loss.detach()  # its gradient is taken, and its value still logged
                     values = critic(batch).value
                 value_terms = value_loss(values, r.values_old[i], r.returns[i], args.value_clip)
-                loss = loss + args.value_coeff * (weights[i] * value_terms).sum()
+                loss = (
+                    loss + args.value_coeff * (weights[batch.rows] * batch.sum(value_terms)).sum()
+                )
                 loss.backward()
 
                 stats.tally(loss=loss)

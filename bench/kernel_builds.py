@@ -28,8 +28,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
+from generate import Sampling
 from kernels.adamw import BLOCK, Moments, Step
 from kernels.adamw_triton import triton_adamw
+from kernels.draw_triton import triton_next_tokens
 from kernels.int8_triton import triton_int8
 from kernels.logprobs_triton import TILES, triton_logprobs
 from kernels.pool_attention import Reads
@@ -43,6 +45,8 @@ KernelName = Literal[
     "pool-decode",
     "pool-merge",
     "pool-prefill",
+    "draw",
+    "draw-filtered",  # with top-k, top-p, a repetition penalty and a ban on stopping
     "adamw-bfloat16",  # the type is the moments'
     "adamw-int8",
     "int8-8",  # the number is the rows
@@ -119,6 +123,13 @@ def _pool(args: Args, dtype: torch.dtype, tokens: int) -> None:
     triton_pool_attention(q, pool, Reads(positions, slots, tiles, keys, []), None)
 
 
+def _draw(args: Args, dtype: torch.dtype, filtered: bool) -> None:
+    logits = _empty(256, args.vocab_size, dtype=torch.float32)
+    seen, uniform = torch.empty_like(logits, dtype=torch.bool), _empty(256, dtype=torch.float64)
+    sampling = Sampling(top_k=50, top_p=0.9, repetition_penalty=1.1) if filtered else Sampling()
+    triton_next_tokens(logits, uniform, seen if filtered else None, not filtered, sampling)
+
+
 def _adamw(args: Args, dtype: torch.dtype, moments: torch.dtype) -> None:
     """The head's weight, which is kept in bfloat16 or else in float32."""
     rows, columns = args.vocab_size, args.hidden_size
@@ -144,6 +155,8 @@ _CALLS: dict[str, tuple[Callable[[Args, torch.dtype], None], str, bool | None]] 
     "pool-decode": (partial(_pool, tokens=128), "_tile_kernel", None),
     "pool-merge": (partial(_pool, tokens=128), "_merge_kernel", None),
     "pool-prefill": (partial(_pool, tokens=4096), "_tile_kernel", None),
+    "draw": (partial(_draw, filtered=False), "_draw_kernel", None),
+    "draw-filtered": (partial(_draw, filtered=True), "_draw_kernel", None),
     "adamw-bfloat16": (partial(_adamw, moments=torch.bfloat16), "_adamw_kernel", None),
     "adamw-int8": (partial(_adamw, moments=torch.uint8), "_adamw_kernel", None),
     "int8-8": (partial(_int8, rows=8), "_product_kernel", None),

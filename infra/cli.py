@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+import shlex
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +14,7 @@ import torch
 import tyro
 
 from generate import Sampling
+from infra.accel.compute import AUTOMATIC, Compute
 from infra.dist import ranks
 from infra.dist.watchdog import Watchdog
 from infra.errors import UsageError, notify
@@ -160,6 +162,8 @@ def parse(
     config.checked(config.flatten(args), types)
     if task and settings:
         notify(_describe(task, settings, own, " "))
+    unset = [flag for flag in AUTOMATIC if flag not in typed | saved | settings]
+    vars(args).update({k: v.choosing(unset) for k, v in vars(args).items() if type(v) is Compute})
     return args
 
 
@@ -207,6 +211,8 @@ def _saved_flags(path: str, types: dict[str, Any], resume: bool) -> dict[str, An
     flags = {k: v for k, v in saved.items() if k not in config.RECORD_KEYS}
     if "command" in saved:  # a run's own record: repeat the run elsewhere, unless resuming it
         dropped = ["resume"] if resume else ["resume", "out_dir", "upload_to", "run_name"]
+        typed, own = _typed(shlex.split(str(saved["command"]))), vars(Compute)
+        dropped += [k for k in AUTOMATIC if k not in typed and flags.get(k) == own[k]]
         flags = _without_deleted({k: v for k, v in flags.items() if k not in dropped}, types, path)
         if "reward_timeout" in flags and "reward_timeout_given" in types:  # a released run lacks it
             flags.setdefault("reward_timeout_given", False)

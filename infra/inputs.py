@@ -19,6 +19,7 @@ from generate import Sampling
 from infra.accel.allocator import keep_freed_memory
 from infra.accel.compute import Compute
 from infra.accel.lora import Lora, WithoutAdapters
+from infra.accel.threads import yield_when_busy
 from infra.dist import ranks
 from infra.errors import UsageError, notify, require
 from infra.flags import Count, Positive, only_with
@@ -95,6 +96,7 @@ class Setup:
         self.has_dropped_model = False  # one that refers to itself waits for the garbage collector
         if self.compute.torch_device.type == "cpu":
             keep_freed_memory()
+            yield_when_busy()
         self.config = weights.check_model(models.model, head, models.from_scratch)
         self.compute.checked_head(self.config.hidden_size)  # refuses kernels that cannot run here
         self.tokenizer = load_tokenizer(

@@ -131,6 +131,7 @@ class Run:
         lists, dicts, dataclasses, and whatever has a `state_dict`.
         """
         self._inputs = inputs
+        inputs.compute.size_micro_batches()
         with ExitStack() as stack:
             stack.callback(self._close)
             self._saver = self._make_saver(model, ScriptState(model, optimizer, state))

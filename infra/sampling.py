@@ -1,6 +1,7 @@
 """Prompts in, scored responses out: generation, rewards, and the record of both."""
 
 import copy
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,7 +10,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from data import Example
+from data import Example, Sample
 from generate import Response, Sampling, generate
 from infra.accel.loss_scale import overflow_advice
 from infra.accel.quantize import int8_projections
@@ -102,10 +103,16 @@ class Sampler:
         prompts: list[list[int]],
         group_size: int = 1,
         stop: Sequence[str] = (),
+        enough: int | None = None,
+        begun: Sequence[Response] = (),
     ) -> list[Response]:
-        """P x G responses, which also end at `stop`. Every rank calls it alike, and gets all."""
+        """P x G responses, which also end at `stop`. Every rank calls it alike, and gets all.
+
+        `enough` and `begun` are as in `generate.generate`. Each rank finishes its share of
+        `enough`, so which groups those are depends on the number of ranks.
+        """
         sampling = replace(self.sampling, stop=(*self.sampling.stop, *stop))
-        return self._draw(policy, prompts, group_size, sampling) if prompts else []
+        return self._draw(policy, prompts, group_size, sampling, enough, begun) if prompts else []
 
     def score(
         self,
@@ -161,11 +168,17 @@ class Sampler:
         return steps
 
     def _draw(
-        self, policy: Transformer, prompts: list[list[int]], group_size: int, sampling: Sampling
+        self,
+        policy: Transformer,
+        prompts: list[list[int]],
+        group_size: int,
+        sampling: Sampling,
+        enough: int | None = None,
+        begun: Sequence[Response] = (),
     ) -> list[Response]:
         generating = self._generate if ranks.world.mesh is None else self._generate_shares
         with phase("generate"):
-            responses = generating(policy, prompts, group_size, sampling)
+            responses = generating(policy, prompts, group_size, sampling, enough, begun)
         self.run.check_signals()
         if not torch.cat([r.output.logp for r in responses]).isfinite().all():
             raise UsageError(
@@ -196,16 +209,30 @@ class Sampler:
         ]
 
     def _generate(
-        self, policy: Transformer, prompts: list[list[int]], group_size: int, sampling: Sampling
+        self,
+        policy: Transformer,
+        prompts: list[list[int]],
+        group_size: int,
+        sampling: Sampling,
+        enough: int | None,
+        begun: Sequence[Response],
     ) -> list[Response]:
         decode = partial(self.tokenizer.decode, skip_special=False)
         budget, places = self.inputs.compute.micro_batch_tokens, self.args.rollout_batch_size
         int8 = "rollout" in self.inputs.compute.quantize and not self.run.evaluating
         with int8_projections(policy, int8), thin_linears(policy):
-            return generate(policy, prompts, sampling, group_size, decode, budget, places)
+            return generate(
+                policy, prompts, sampling, group_size, decode, budget, places, enough, begun
+            )
 
     def _generate_shares(
-        self, policy: Transformer, prompts: list[list[int]], group_size: int, sampling: Sampling
+        self,
+        policy: Transformer,
+        prompts: list[list[int]],
+        group_size: int,
+        sampling: Sampling,
+        enough: int | None,
+        begun: Sequence[Response],
     ) -> list[Response]:
         """Each rank decodes a run of the prompts with a whole copy, and all get every response."""
         run = ranks.my_run([len(p) + group_size * sampling.max_new_tokens for p in prompts])
@@ -214,20 +241,30 @@ class Sampler:
             """Draw what `generate` would for these prompts, so that samples are one process's."""
             torch.rand(count * group_size, sampling.max_new_tokens, dtype=torch.float64)
 
-        def share() -> tuple[list[tuple[list[int], bool]], Tensor]:
+        def share() -> tuple[list[tuple[Sample, bool, bool]], Tensor]:
             skip(run.start)
             mine = prompts[run.start : run.stop]
-            own = self._generate(whole, mine, group_size, sampling) if mine else []
+            quota = enough and math.ceil(enough * len(mine) / len(prompts))
+            old = begun[run.start * group_size : run.stop * group_size]
+            own = self._generate(whole, mine, group_size, sampling, quota, old) if mine else []
             skip(len(prompts) - run.stop)
             outputs = [torch.stack(r.output) for r in own] or [torch.empty(len(Output._fields), 0)]
-            return [(r.response, r.stopped) for r in own], torch.cat(outputs, dim=1).cpu()
+            written = [(Sample([], r.response, r.trained), r.stopped, r.finished) for r in own]
+            return written, torch.cat(outputs, dim=1).cpu()
 
         with gathered(policy) as whole:
             shares = ranks.each(share)
         written = [response for own, _ in shares for response in own]
         outputs = torch.cat([own for _, own in shares], dim=1).to(policy.device)
-        parts = outputs.split([len(ids) for ids, _ in written], dim=1)
+        parts = outputs.split([sample.length for sample, *_ in written], dim=1)
         return [
-            Response(prompts[i // group_size], ids, output=Output(*parts[i]), stopped=stopped)
-            for i, (ids, stopped) in enumerate(written)
+            Response(
+                prompts[i // group_size],
+                s.response,
+                s.trained,
+                output=Output(*parts[i]),
+                stopped=stopped,
+                finished=finished,
+            )
+            for i, (s, stopped, finished) in enumerate(written)
         ]

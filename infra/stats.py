@@ -17,35 +17,53 @@ from data import Sample
 from infra.dist import ranks
 from infra.dist.rank_batches import sum_over_ranks
 
+_MOST_UNREAD = 512  # sums, so that a long evaluation's memory stays flat
+
+
+def _exact(x: float) -> Fraction | float:
+    return Fraction(x) if math.isfinite(x) else math.nan
+
 
 class Stats:
-    """Each name's mean over all elements that were added under it."""
+    """Each name's mean over all elements that were added under it.
+
+    Sums wait on their device until they are needed, since each read would stall a GPU.
+    """
 
     def __init__(self) -> None:
         # Exact, so that equal rates stay equal. A sum that is not finite becomes a float.
         self._sums: dict[str, Fraction | float] = defaultdict(Fraction)
         self._counts: dict[str, int] = defaultdict(int)
-        self._tallies: dict[str, float] = defaultdict(float)
+        self._tallies: dict[str, Tensor | float] = defaultdict(float)
+        self._unread: dict[torch.device, list[tuple[str, Tensor]]] = defaultdict(list)
         self.tokens = 0
         self.samples: list[dict[str, Any]] = []  # lines for samples.jsonl
 
     def add(self, **values: Tensor | float) -> None:
         for name, value in values.items():
+            self._counts[name] += value.numel() if isinstance(value, Tensor) else 1
             if isinstance(value, Tensor):
-                total, count = value.detach().double().sum().item(), value.numel()
+                self._unread[value.device].append((name, value.detach().sum(dtype=torch.float64)))
             else:
-                total, count = value, 1
-            self._counts[name] += count
-            self._sums[name] += Fraction(total) if math.isfinite(total) else math.nan
+                self._sums[name] += _exact(value)
+        if sum(map(len, self._unread.values())) >= _MOST_UNREAD:
+            self._read()
+
+    def _read(self) -> None:
+        for unread in self._unread.values():
+            names, totals = zip(*unread, strict=True)
+            for name, total in zip(names, torch.stack(totals).tolist(), strict=True):
+                self._sums[name] += _exact(total)
+        self._unread.clear()
 
     def tally(self, **parts: Tensor) -> None:
         """Add a micro-batch's part to a sum, such as an optimiser step's loss. It logs nothing."""
         for name, part in parts.items():
-            self._tallies[name] += part.detach().double().sum().item()
+            self._tallies[name] += part.detach().sum(dtype=torch.float64)
 
     def total(self, name: str) -> float:
         """End a tally, and return its sum over all ranks. They must all call this together."""
-        return sum_over_ranks(self._tallies.pop(name, 0.0))
+        return sum_over_ranks(float(self._tallies.pop(name, 0.0)))
 
     def count_tokens(self, samples: Sequence[Sample]) -> None:
         """Count the step's tokens: every response, and a prompt once for its group."""
@@ -55,6 +73,7 @@ class Stats:
 
     def merge_ranks(self) -> None:
         """Take in the other ranks' numbers. What all of them added alike keeps its mean."""
+        self._read()
         shares = ranks.gather((self._sums, self._counts))
         self._sums, self._counts = defaultdict(Fraction), defaultdict(int)
         for sums, counts in shares:
@@ -64,6 +83,7 @@ class Stats:
 
     def means(self) -> dict[str, float | None]:
         """None where there was nothing to average, or it was not finite: JSON has no NaN."""
+        self._read()
         means = {k: self._sums[k] / n if n else math.nan for k, n in self._counts.items()}
         return {name: None if math.isnan(mean) else float(mean) for name, mean in means.items()}
 

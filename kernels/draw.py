@@ -20,6 +20,19 @@ def draw(probs: Tensor, uniform: Tensor) -> Tensor:
     return (block * _BLOCK + token)[:, 0]
 
 
+def likeliest(probs: Tensor, mass: float) -> tuple[Tensor, Tensor]:
+    """The start of a stable descending sort of `probs` [B, V], with at least this much of each row.
+
+    A GPU sorts it all, since counting how much is needed would stall it.
+    """
+    if not probs.is_cpu:
+        return probs.sort(descending=True, stable=True)
+    count = int((probs >= (1 - mass) / (2 * probs.size(1))).sum(dim=1).max())
+    ids = probs.topk(max(count, 1), sorted=False).indices.sort().values
+    probs, order = probs.gather(1, ids).sort(descending=True, stable=True)
+    return probs, ids.gather(1, order)
+
+
 def _invert(mass: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
     """The entry [B, 1] that `uniform` [B, 1] falls in, never an empty one, and how far into it."""
     cdf = mass.cumsum(dim=1, dtype=torch.float64)

@@ -14,6 +14,7 @@ from kernels.logprobs import FusedLogprobs, torch_logprobs
 from kernels.pool_attention import PoolAttention, Reads, torch_pool_attention
 
 Choice = Literal["auto", "triton", "torch"]
+NextTokens = Callable[..., tuple[torch.Tensor, torch.Tensor, torch.Tensor]]
 _Kernel = TypeVar("_Kernel")
 
 
@@ -62,6 +63,26 @@ def select_pool_attention(
         return triton_pool_attention, tile
 
     return _select(choice, device, checked, warn)
+
+
+def select_next_tokens(
+    choice: Choice,
+    device: torch.device,
+    twin: NextTokens,  # `generate.next_tokens`
+    sampling: Any,
+    vocab_size: int,
+    warn: Callable[[str], None],
+) -> NextTokens:
+    """As `select_logprobs`, for the sampler with these settings."""
+
+    def checked() -> NextTokens:
+        _load_triton(device, torch.float32)
+        from kernels.draw_triton import triton_next_tokens
+
+        _check_next_tokens(triton_next_tokens, twin, device, sampling, vocab_size)
+        return triton_next_tokens
+
+    return _select(choice, device, checked, warn) or twin
 
 
 @functools.cache
@@ -207,6 +228,32 @@ def _check_pool_attention(
         return {"attention": torch.cat(outputs)}
 
     compare("Triton", results, kernel, torch_pool_attention)
+
+
+def _check_next_tokens(
+    kernel: NextTokens, twin: NextTokens, device: torch.device, sampling: Any, vocab_size: int
+) -> None:
+    """A few likely tokens in each row, a stop token among them, so that rounding changes no draw.
+
+    The rows have enough of them, and are enough, for any edit to the twin's filters to show.
+    """
+    rows, generator = 64 if device.type == "cuda" else 8, torch.Generator().manual_seed(0)
+    spread = torch.linspace(0.2, 3, rows)[:, None] * (sampling.temperature or 1)
+    logits = torch.randn(rows, vocab_size, generator=generator) * spread
+    likely = torch.rand(rows, vocab_size, generator=generator) < 100 / vocab_size
+    likely[:, list(sampling.stop_ids[:1])] = True
+    logits = torch.where(likely, logits, -15 * (sampling.temperature or 1) - 5 * spread).to(device)
+    uniform = torch.rand(rows, generator=generator, dtype=torch.float64).to(device)
+    seen = (torch.rand(rows, vocab_size, generator=generator) < 0.5).to(device)
+    penalised = seen if sampling.repetition_penalty != 1 else None
+    bans = [True, torch.arange(rows, device=device) % 2 == 0][: 1 + (sampling.min_new_tokens > 0)]
+
+    def results(draw: NextTokens) -> dict[str, torch.Tensor]:
+        draws = [draw(logits.clone(), uniform, penalised, may_stop, sampling) for may_stop in bans]
+        tokens, logp, entropy = map(torch.cat, zip(*draws, strict=True))
+        return {"token": 1 + tokens.float(), "log-probability": logp - 1, "entropy": entropy + 1}
+
+    compare("the sampling kernel", results, kernel, twin)
 
 
 def __getattr__(name: str) -> Any:

@@ -51,8 +51,8 @@ def traced(script, parent, *parts):
     def spy_hidden_states(self, tokens, positions, attend):
         if self not in trained:
             kind = "frozen"
-        elif attend.__name__ in ("prefill", "decode"):
-            kind = attend.__name__
+        elif hasattr(attend, "__self__"):  # a KV pool's
+            kind = "generate"
         else:
             kind = "update" if torch.is_grad_enabled() else "no_grad"
         trace.tokens[kind] += len(tokens)

@@ -53,8 +53,8 @@ def _compiled(
 def _forward(
     block: Block, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend, *more: Any, **named: Any
 ) -> Tensor:
-    # Compiled code lacks autocast's cache, so generation would cast every weight for every token.
-    if isinstance(attend, MethodType):  # of a KV cache
+    # A KV cache's pass, unless the cache has prepared for it: see `GraphPool`.
+    if isinstance(attend, MethodType) and not (getattr(attend.__self__, "fused", 0) and len(x) > 1):
         return type(block).forward(block, x, cos, sin, attend, *more, **named)
     forward, between_graphs = _compiled(type(block).forward)
     x, cos, sin = vary(x, 0), vary(cos, 0), vary(sin, 0)

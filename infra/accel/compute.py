@@ -1,22 +1,27 @@
 """Where and in what precision models run."""
 
 import functools
+import weakref
+from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, Self
 
 import torch
 
-from infra.accel import host
+from infra.accel import budget, host
 from infra.accel.devices import check_device
 from infra.accel.fast_paths import FastPaths
 from infra.accel.offload import Stage, stream_blocks
 from infra.accel.recompute import recompute_blocks
-from infra.dist.ranks import world
+from infra.dist.ranks import gather, world
 from infra.errors import UsageError, notify_once, require
 from infra.flags import Size
+from kernels.chips import before_ampere
 from kernels.logprobs import FusedLogprobs
 from kernels.select import KernelUnavailable, select_logprobs
 from model import Transformer
+
+AUTOMATIC = "compile", "micro_batch_tokens"  # the flags that a GPU chooses unless they are given
 
 
 @dataclass(frozen=True)
@@ -29,8 +34,11 @@ class Compute:
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     # On a GPU, auto takes Triton, FlexAttention and CUDA graphs, each after a check; torch, none.
     kernels: Literal["auto", "triton", "torch"] = "auto"
-    compile: bool = False  # Run each block through torch.compile: a slower start, faster steps.
-    # Tokens per pass. It changes memory and speed, and the result only by rounding.
+    # Run each block through torch.compile: a slower start, faster steps. If it is not given,
+    # a GPU from Ampere on does so, except with --tp or --kernels torch.
+    compile: bool = False
+    # Tokens per pass. It changes memory and speed, and the result only by rounding. If it is not
+    # given, a GPU doubles it while that fits its free memory.
     micro_batch_tokens: Size = 2048 if torch.cuda.is_available() else 768
     # Of trained matrices and their gradients; bfloat16 updates are rounded stochastically.
     param_dtype: Literal["float32", "bfloat16"] = "float32"
@@ -61,6 +69,29 @@ class Compute:
             not {"parameters", "idle"} <= set(self.offload),
             "--offload parameters keeps every model on the host, idle or not; leave out idle",
         )
+
+    def choosing(self, flags: Collection[str]) -> Self:
+        """A copy that is free to choose these flags, of `AUTOMATIC`, by its device."""
+        other = replace(self)
+        vars(other)["_automatic"] = [f for f in flags if getattr(self, f) == getattr(Compute, f)]
+        return other
+
+    def _chooses(self, flag: str) -> bool:
+        return flag in vars(self).get("_automatic", ()) and self.torch_device.type == "cuda"
+
+    def size_micro_batches(self) -> None:
+        """Once the models are loaded. All ranks must call it."""
+        if not self._chooses("micro_batch_tokens"):
+            return
+        recomputed = self.activation_checkpointing or "parameters" in self.offload
+        free, least = budget.free_bytes(self.torch_device), Compute.micro_batch_tokens
+        tokens = min(gather(budget.tokens_that_fit([*self._models], free, least, recomputed)))
+        vars(self)["micro_batch_tokens"] = tokens
+        notify_once(f"From the GPU's free memory: --micro-batch-tokens {tokens}.")
+
+    @functools.cached_property
+    def _models(self) -> weakref.WeakSet[Transformer]:
+        return weakref.WeakSet()
 
     @property
     def torch_device(self) -> torch.device:
@@ -101,7 +132,9 @@ class Compute:
 
     @functools.cached_property
     def _fast_paths(self) -> FastPaths:
-        return FastPaths(self.kernels, self.compile, self.torch_device, self.torch_dtype)
+        pays = self._chooses("compile") and self.kernels != "torch" and world.layout.tp == 1
+        fuse = self.compile or (pays and not before_ampere(self.torch_device))
+        return FastPaths(self.kernels, fuse, self.torch_device, self.torch_dtype)
 
     @functools.cached_property
     def _pool(self) -> host.PinnedPool:
@@ -123,6 +156,7 @@ class Compute:
     def apply(self, model: Transformer) -> Transformer:
         """Give a model this precision, these kernels and these ways to save memory."""
         model.compute_dtype = self.torch_dtype
+        self._models.add(model)
         if model.lm_head is not None:
             model.fused_logprobs = self.checked_head(model.config.hidden_size)
         self._fast_paths.apply(model)

@@ -7,20 +7,28 @@ kernels are compiled for.
 import copy
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+import generate
 from data import Sample, pack
-from generate import KVPool, Segment
+from generate import KVPool, Sampling, Segment
 from infra.accel.compiled import compile_blocks
 from infra.accel.graph_decode import GraphPool, cuda_graph
 from infra.errors import UsageError, notify_once
 from kernels.chips import before_ampere
 from kernels.cpu_linear import use_onednn
-from kernels.select import Choice, KernelUnavailable, compare, select_pool_attention
+from kernels.select import (
+    Choice,
+    KernelUnavailable,
+    NextTokens,
+    compare,
+    select_next_tokens,
+    select_pool_attention,
+)
 from model import Config, Transformer
 
 _Heads = tuple[int, int, int]  # H, K, D
@@ -45,10 +53,24 @@ class FastPaths:
             plug(model)
         if model.lm_head is not None and (self._gpu_paths or self.kernels == "triton"):
             model.new_pool = functools.partial(self._new_pool, heads)
+            model.fused_next_tokens = functools.partial(self._next_tokens)
 
     def _new_pool(self, heads: _Heads, model: Transformer, tokens: int, rows: int) -> KVPool:
         """Checked when a model first generates, which most never do."""
         return self._once(self._for_decoding, heads)(model, tokens, rows)
+
+    def _next_tokens(
+        self, logits: Tensor, uniform: Tensor, seen: Any, may_stop: bool | Tensor, s: Sampling
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        key = replace(s, stop=(), stop_ids=tuple(s.stop_ids))
+        return self._once(self._for_sampling, key, logits.size(1))(
+            logits, uniform, seen, may_stop, s
+        )
+
+    def _for_sampling(self, s: Sampling, vocab_size: int) -> NextTokens:
+        """Checked against the `next_tokens` of today's generate.py, so that an edit there holds."""
+        twin = generate.next_tokens
+        return select_next_tokens(self.kernels, self.device, twin, s, vocab_size, notify_once)
 
     def _once(self, find: Callable[..., Any], *shapes: Hashable) -> Any:
         key = find.__name__, *shapes
@@ -69,7 +91,7 @@ class FastPaths:
             flexes = [functools.partial(_plug_flex, tile) for tile in _FLEX_TILES]
             plugs += self._first_right("FlexAttention", flexes, _train, heads)
         if self.compile:
-            fix = "leave out --compile"
+            fix = "give --no-compile"
             plugs += self._first_right("torch.compile", [compile_blocks], _train, heads, fix)
         return plugs
 
@@ -79,9 +101,14 @@ class FastPaths:
             return GraphPool
         eager = functools.partial(GraphPool, attention=kernel[0], tile=kernel[1])
         graphed = functools.partial(eager, capture=cuda_graph)
-        plug = functools.partial(_plug_pool, graphed)
-        right = self._gpu_paths and self._first_right("the CUDA graph", [plug], _decode, heads)
-        return graphed if right else eager
+        pools: dict[_Plug, Callable[..., KVPool]] = {
+            functools.partial(_plug_pool, graphed): graphed
+        }
+        if compile_blocks in self._once(self._for_training, heads):
+            fused = functools.partial(graphed, fused=True)
+            pools = {functools.partial(_plug_pool, fused, fused=True): fused, **pools}
+        right = self._gpu_paths and self._first_right("the CUDA graph", [*pools], _decode, heads)
+        return pools[right[0]] if right else eager
 
     def _first_right(
         self,
@@ -122,8 +149,10 @@ def _plug_flex(tile: int | None, model: Transformer) -> None:
     model.tree_attention = smaller if tile else flex_tree_attention
 
 
-def _plug_pool(new_pool: Callable[..., KVPool], model: Transformer) -> None:
+def _plug_pool(new_pool: Callable[..., KVPool], model: Transformer, fused: bool = False) -> None:
     model.new_pool = new_pool
+    if fused:
+        compile_blocks(model)
 
 
 def _ids(length: int) -> list[int]:

@@ -45,7 +45,7 @@ def flex_tree_attention(batch: Batch, window: int | None, tile: int | None = Non
 def _marks(batch: Batch, window: int | None, padded: int) -> list[Tensor]:
     """Query i sees key j if j <= i < until[j] and oldest[i] <= at[j]. Padding sees itself."""
     spare = torch.arange(len(batch.tokens), padded)
-    until = torch.cat([batch.seen_until(), spare + 1]).to(batch.tokens.device)
+    until = torch.cat([batch.seen_until(), spare + 1]).to(batch.tokens.device, non_blocking=True)
     at = F.pad(batch.positions, (0, len(spare)))
     return [x.int() for x in (until, at, at + 1 - (window or padded))]
 

@@ -8,11 +8,13 @@ bfloat16 copies of them after they are freed: the first pass makes those, and th
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from generate import KVPool
+from infra.accel.budget import free_bytes
 from infra.moved import find_name
 from kernels.pool_attention import PoolAttention, Reads, torch_pool_attention
 from model import Transformer
@@ -61,11 +63,15 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 def _slots_that_fit(model: Transformer) -> float:
     if model.device.type != "cuda":
         return math.inf
-    cuda, c, dtype = torch.cuda, model.config, model.compute_dtype
-    unused = cuda.memory_reserved(model.device) - cuda.memory_allocated(model.device)
+    c, dtype = model.config, model.compute_dtype
     casts = sum(x.numel() for x in model.parameters() if x.dtype != dtype) * dtype.itemsize
-    free = max(0, cuda.mem_get_info(model.device)[0] + unused - casts)
+    free = max(0, free_bytes(model.device) - casts)
     return _SHARE * free // (c.num_layers * 2 * c.num_kv_heads * c.head_dim * dtype.itemsize)
+
+
+def _cast(linear: nn.Linear, dtype: torch.dtype) -> dict[str, nn.Parameter]:
+    weights = linear.named_parameters()
+    return {name: nn.Parameter(x.detach().to(dtype), requires_grad=False) for name, x in weights}
 
 
 class GraphPool(KVPool):
@@ -81,11 +87,12 @@ class GraphPool(KVPool):
         attention: PoolAttention = torch_pool_attention,
         tile: int = 128,
         capture: Capture | None = None,
+        fused: bool = False,  # run the blocks compiled, if the model's are
     ) -> None:
         super().__init__(model, tokens, rows)
         self.attention, self.tile, self._capture = attention, tile, capture
         self.capacity = int(min(self.capacity, _slots_that_fit(model)))
-        self._sizes = sorted({math.ceil(rows / 4**i) for i in range(3)})
+        self._sizes = sorted({min(rows, max(2, math.ceil(rows / 4**i))) for i in range(3)})
         self._replays: dict[int, Step] = {}
         # The graphs' inputs: tokens, positions and slots; and the tables of `Reads`.
         self._new = torch.zeros(3, rows, dtype=torch.long, device=model.device)
@@ -93,6 +100,13 @@ class GraphPool(KVPool):
         self._keys = self._tiles.new_zeros(4, 2 * self.capacity)
         self._loaded: Tensor | None = None  # the `keys` that they hold
         self.grow(1 + self.capacity)
+        self.fused = fused and all(x.is_floating_point() for x in model.layers.parameters())
+        # Compiled code lacks autocast's cache, and would cast every weight for every token.
+        self._casts: list[tuple[dict[str, Any], dict[str, Any]]] = [
+            (linear._parameters, _cast(linear, model.compute_dtype))
+            for linear in model.layers.modules()
+            if self.fused and type(linear) is nn.Linear
+        ]
 
     def grow(self, size: int) -> None:
         self._replays.clear()
@@ -105,16 +119,26 @@ class GraphPool(KVPool):
     def forward(self, tokens: Tensor, reads: Reads) -> Tensor:
         size = next((size for size in self._sizes if size >= len(tokens)), None)
         if not (self._capture and size and self.layers):
-            return super().forward(tokens, reads)
+            return self._pass(tokens, reads)
         if reads.keys is not self._loaded:  # once in a round
             self._load(reads)
         self._new[:, : len(tokens)] = torch.stack([tokens, reads.positions, reads.slots])
         if size not in self._replays:
             padded, positions, slots = self._new[:, :size]
             fixed = Reads(positions, slots, self._tiles[: self._most_tiles(size)], self._keys, [])
-            run = functools.partial(super().forward, padded, fixed)
+            run = functools.partial(self._pass, padded, fixed)
             self._replays[size] = self._capture(run, tokens.device)
         return self._replays[size]()[: len(tokens)]
+
+    def _pass(self, tokens: Tensor, reads: Reads) -> Tensor:
+        originals = [(table, dict(table)) for table, _ in self._casts]
+        try:
+            for table, casts in self._casts:
+                table.update(casts)
+            return super().forward(tokens, reads)
+        finally:
+            for table, weights in originals:
+                table.update(weights)
 
     def _load(self, reads: Reads) -> None:
         """Padding is in no tile, and writes to slot 0."""

@@ -207,6 +207,23 @@ def test_a_graph_reads_the_weights_of_its_own_rollout_and_does_not_cast_them():
     assert casts and not any(isinstance(x, torch.nn.Parameter) for x in casts)
 
 
+def test_compiled_decoding_has_two_graphs_which_cast_no_weight_and_see_new_weights(graphs):
+    model = tiny(dtype=torch.bfloat16)
+    plain, fast = graphed(model, None), graphed(model, None)
+    fast.new_pool = functools.partial(fast.new_pool, fused=True)
+    compiled.compile_blocks(fast)
+    weights = list(fast.parameters())
+    for _ in range(2):
+        assert_same(rollout(fast, Sampling(20)), rollout(plain, Sampling(20)))
+        with torch.no_grad():
+            for weight in (*plain.layers.parameters(), *fast.layers.parameters()):
+                weight.mul_(2)
+    assert all(a is b for a, b in zip(weights, fast.parameters(), strict=True))
+    inputs = [n for g in graphs for n in g.graph.find_nodes(op="placeholder") if "proj" in n.name]
+    assert len(graphs) == 2
+    assert [n.meta["example_value"].dtype for n in inputs] == [torch.bfloat16] * 7
+
+
 def test_the_pool_takes_what_free_memory_allows(monkeypatch):
     model = tiny(dtype=torch.bfloat16)
     casts = 2 * sum(x.numel() for x in model.parameters())
@@ -219,6 +236,7 @@ def test_the_pool_takes_what_free_memory_allows(monkeypatch):
 
 def test_the_host_waits_for_the_device_once_in_16_tokens(monkeypatch):
     model, waits = graphed(tiny(), None), []
+    monkeypatch.setattr("generate.likeliest", lambda probs, _: probs.sort(descending=True))
     monkeypatch.setattr(
         torch.Tensor, "tolist", lambda x, f=torch.Tensor.tolist: waits.append(x) or f(x)
     )
@@ -237,6 +255,37 @@ def test_the_host_waits_for_the_device_once_in_16_tokens(monkeypatch):
         return len(waits)
 
     assert count(2) == count(16) < count(17)
+
+
+@pytest.mark.parametrize("script", ["grpo", "ppo", "dpo"])
+def test_more_micro_batches_make_the_host_wait_no_more_often(monkeypatch, script):
+    model, waits, tolist = tiny(), [], torch.Tensor.tolist
+    model.tree_attention = lambda batch, window: lambda layer, q, k, v: q  # planned on the host
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda x: waits.append(x) or tolist(x))
+    samples, ones = [Sample([i // 2, 1], [2, 3, 4]) for i in range(8)], torch.ones(24)
+    optimizer, lengths = Optimizer(model, OptimArgs(), 9), torch.full((8,), 3)
+
+    def count(tokens):
+        waits.clear()
+        compute, stats = Compute("cpu", micro_batch_tokens=tokens), Stats()
+        with Recording() as recording:
+            if script == "grpo":
+                args = grpo.Args(group_size=2, ratio="sequence", compute=compute)
+                grpo.update(
+                    model, optimizer, grpo.Rollout(samples, lengths, *[ones] * 3), args, stats
+                )
+            elif script == "ppo":
+                r = ppo.Rollout(samples, lengths, *[ones] * 4)
+                ppo.update(model, model, optimizer, r, ppo.Args(compute=compute), stats)
+            else:
+                pairs = [Example(i, {}, [], samples[i : i + 2], [1.0, 0.0]) for i in range(0, 8, 2)]
+                dpo.run_pairs(model, pairs, torch.ones(4, 2), dpo.Args(compute=compute), stats)
+            assert stats.means()["loss"] is not None
+        reads = aten._local_scalar_dense.default, aten.nonzero.default
+        return len(waits) + sum(func in reads for func, *_ in recording.calls)
+
+    count(99)  # the optimiser's first step sets up its state
+    assert count(6) == count(99)
 
 
 # Devices
@@ -285,7 +334,7 @@ def test_the_block_mask_and_the_updates_of_dpo_and_grpo_leave_no_tensor_on_the_c
 
     optimizer = Optimizer(meta_model, OptimArgs(), 1)
     monkeypatch.setattr(optimizer, "step", dict)  # fused AdamW refuses meta tensors
-    monkeypatch.setattr(grpo, "loss_weights", lambda *_: zeros)  # its size depends on values
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda x: torch.ones(x.shape))
     batch = grpo.Rollout(samples, zeros[:2].long(), zeros, zeros, zeros)
     grpo.update(meta_model, optimizer, batch, grpo.Args(group_size=2), Stats())
 
@@ -301,7 +350,6 @@ def test_the_updates_of_ppo_sft_and_rm_leave_no_tensor_on_the_cpu(meta_model, mo
 
     optimizer, zeros = Optimizer(meta_model, OptimArgs(), 1), torch.zeros(6, device="meta")
     monkeypatch.setattr(optimizer, "step", dict)
-    monkeypatch.setattr(torch.Tensor, "repeat_interleave", lambda x, _: x.repeat(3))
     batch = ppo.Rollout(samples, zeros[:2].long(), zeros, zeros, zeros, zeros)
     ppo.update(meta_model, meta_model, optimizer, batch, ppo.Args(), Stats())
 
@@ -362,7 +410,7 @@ def test_broken_fast_paths_fall_back_aloud_once(
         assert "forward" not in vars(model.layers[0])
     first, second, third = capsys.readouterr().err.splitlines()
     assert "FlexAttention" in first and cause in first
-    assert "leave out --compile" in second
+    assert "give --no-compile" in second
     assert "CUDA graph" in third and cause in third
 
 

@@ -114,6 +114,32 @@ def test_a_waiting_row_takes_the_first_place_that_is_free_and_memory_follows_the
     assert len(passes) < sum(lengths) / 8 + max(lengths)  # prompts have no passes of their own
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_it_stops_at_enough_groups_and_takes_the_rest_up_under_new_weights(seed):
+    rng, old, new = random.Random(seed), tiny(), tiny()
+    with torch.no_grad():
+        new.layers[0].mlp.up_proj.weight.neg_()
+    old.new_pool, new.new_pool = random_pool(rng), random_pool(rng)
+    prompts = [*random_prompts(rng), [1, 2], [3], [4, 5]]
+    call = prompts, Sampling(80, stop_ids=(0, 1, 2)), 2, None, 20, rng.choice([None, 3])
+    torch.manual_seed(seed)
+    whole = generate(old, *call)
+    torch.manual_seed(seed)
+    begun = generate(old, *call, enough=1)
+    done = [a.finished and b.finished for a, b in zip(begun[::2], begun[1::2], strict=True)]
+    assert any(done) and not all(done)
+    for part, full in zip(begun, whole, strict=True):
+        assert part.response == full.response[: part.length]
+        assert part.finished == (part.response == full.response)
+
+    for part, r in zip(begun, generate(new, *call, begun=begun), strict=True):
+        assert r.finished and r.response[: part.length] == part.response
+        assert (r.length == part.length) == part.finished
+        expected = by_definition(new, r)
+        expected[:, : part.length] = by_definition(old, r)[:, : part.length]
+        torch.testing.assert_close(torch.stack(r.output), expected, atol=1e-4, rtol=0)
+
+
 def test_a_small_pool_is_not_overfilled():
     class Small(KVPool):
         def __init__(self, model, tokens, rows):

@@ -22,6 +22,7 @@ KERNELS = get_args(KernelName)
 HEAD = ["head-forward", "head-backward-repeated"]
 DECODE = ["pool-decode", "pool-merge", "pool-prefill"]
 NO_PRODUCT = ["head-backward-kept", "pool-merge", "adamw-bfloat16", "adamw-int8"]
+NO_PRODUCT += ["draw", "draw-filtered"]
 QWEN = {"heads": 28, "kv_heads": 4}  # a group of 8 has 56 queries, and so takes the largest tile
 
 
@@ -30,9 +31,9 @@ def built(name, chip, **sizes):
 
 
 def assert_sound(result, name, chip, spilled=0):
-    # Only numbers of which there is one per row come singly, and only int8's scales have 2 bytes.
+    # Only numbers of which there is one per row come singly: int8 scales, and `may_stop`.
     narrow = result.loads[1] + result.loads[2]
-    assert narrow <= (4 if name.startswith("int8") else 0)
+    assert narrow <= (4 if name.startswith(("int8", "draw-filtered")) else 0)
     wide = 8 if chip == "gfx942" and name.startswith("adamw") else 16  # its warps are twice as wide
     assert result.loads[wide] + result.copies[wide] > 0
     if chip in ("sm_80", "sm_89", "sm_90") and name not in NO_PRODUCT:

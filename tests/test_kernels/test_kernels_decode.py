@@ -14,10 +14,11 @@ import pytest
 import torch
 from test_kernels_logprobs import DEVICE, HAS_TRITON, INTERPRETED, TRITON_RUNS_HERE
 
-from generate import Sampling, Segment, generate
+from generate import Sampling, Segment, generate, next_tokens, sampling_probs
 from infra.accel.compute import Compute
-from kernels.draw import draw
+from kernels.draw import draw, likeliest
 from kernels.pool_attention import plan_reads, torch_pool_attention
+from kernels.select import KernelUnavailable, select_next_tokens
 from model import Config, Transformer
 
 
@@ -93,8 +94,54 @@ def test_attention_matches_for_random_trees_heads_windows_and_rounds(monkeypatch
 
 
 @pytest.mark.skipif(not TRITON_RUNS_HERE, reason="runs in the child process")
-def test_kernels_triton_plugs_in_both_kernels_and_samples_the_same_tokens():
+@pytest.mark.parametrize("seed", range(24))
+def test_triton_draws_what_the_twin_draws_with_any_filters_and_ties(monkeypatch, seed):
+    from kernels import draw_triton
 
+    monkeypatch.setattr(draw_triton, "_BLOCK", 64)
+    rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    vocab, penalty = rng.choice([5, 64, 300]), rng.choice([1.0, 1.3])
+    temperature, top_k = rng.choice([0, 0.6, 1.0, 1.0, 1e4]), rng.choice([0, 0, 1, 9, 100])
+    sampling = Sampling(
+        9, 1, temperature, top_k, rng.choice([1.0, 0.33, 0.91]), penalty, (), (0, 3)
+    )
+    logits = torch.randn(6, vocab, generator=generator) * 3
+    logits[0], logits[1], logits[2, :2] = 0, logits[1].round(), 20  # ties, and a likely stop
+    uniform = torch.rand(6, generator=generator, dtype=torch.float64)
+    uniform[3] = 0
+    seen = (torch.rand(6, vocab, generator=generator) < 0.4).to(DEVICE) if penalty != 1 else None
+    may_stop = rng.choice([True, False, torch.arange(6, device=DEVICE) % 2 == 1])
+    inputs = logits.to(DEVICE), uniform.to(DEVICE), seen, may_stop, sampling
+    torch.testing.assert_close(draw_triton.triton_next_tokens(*inputs), next_tokens(*inputs))
+    tokens, logp, _ = draw_triton.triton_next_tokens(inputs[0] * torch.nan, *inputs[1:])
+    assert tokens.max() < vocab and logp.isnan().all()
+
+
+@pytest.mark.skipif(not TRITON_RUNS_HERE, reason="runs in the child process")
+def test_triton_gives_way_to_an_edited_sampler(monkeypatch, capsys):
+    def min_p(*args, original=sampling_probs):
+        probs = original(*args)
+        return probs * (probs > 0.2 * probs.amax(dim=1, keepdim=True))
+
+    sampling, device, notes = Sampling(top_p=0.95), torch.device(DEVICE), []
+    monkeypatch.setattr("generate.sampling_probs", min_p)
+    with pytest.raises(KernelUnavailable, match="sampling kernel's token is off"):
+        select_next_tokens("triton", device, next_tokens, sampling, 500, notes.append)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_likeliest_tokens_begin_as_a_full_sort_does(seed):
+    generator, mass = torch.Generator().manual_seed(seed), [0.1, 0.9, 0.999][seed % 3]
+    probs = (torch.randn(4, 999, generator=generator) * seed).round().softmax(dim=1)
+    values, order = likeliest(probs, mass)
+    all_values, all_order = probs.sort(descending=True, stable=True)
+    needed = (all_values.cumsum(dim=1) - all_values < mass)[:, : order.size(1)]
+    assert (values.sum(dim=1) >= mass).all() and (seed < 5 or order.size(1) < 500)
+    assert torch.equal(order[needed], all_order[:, : order.size(1)][needed])
+
+
+@pytest.mark.skipif(not TRITON_RUNS_HERE, reason="runs in the child process")
+def test_kernels_triton_plugs_in_all_kernels_and_samples_the_same_tokens():
     from kernels.logprobs_triton import triton_logprobs
     from kernels.pool_attention_triton import triton_pool_attention
 

@@ -318,9 +318,8 @@ def test_each_minibatch_is_a_whole_group_with_its_own_divisor_and_the_samplers_l
 
 def test_every_pass_takes_each_prompt_once_and_none_is_made_for_old_logprobs(train):
     trace = train("--update-epochs 2 --kl-coeff 0.1")
-    tokens, prompts = fed(trace.samples()), len("".join(PROMPTS[:3]))
-    expected = {"prefill": prompts, "decode": tokens - prompts, "frozen": tokens}
-    assert trace.tokens == expected | {"update": 2 * tokens}
+    tokens = fed(trace.samples())
+    assert trace.tokens == {"generate": tokens, "frozen": tokens, "update": 2 * tokens}
 
 
 def test_in_bfloat16_gspo_takes_its_old_logprobs_from_a_training_pass(train):
@@ -428,7 +427,7 @@ def test_evaluation_reports_the_mean_reward_and_pass_at_k(options, expected, tra
     [line] = trace.evaluations
     assert {k[5:]: v for k, v in line.items() if "pass@" in k} == pytest.approx(expected)
     assert line["eval/reward"] == pytest.approx(sum(MIXED + TIED) / 12)
-    assert set(trace.tokens) == {"prefill", "decode"}
+    assert set(trace.tokens) == {"generate"}
     assert len(trace.samples("eval")) == 3 * (8 if "pass@8" in expected else 4)
 
 

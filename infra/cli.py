@@ -170,7 +170,8 @@ def parse(
 def _describe(task: str, settings: dict[str, Any], own: dict[str, Any], gap: str) -> str:
     """Whether a default was edited cannot be known, so each that is overridden is shown."""
     pairs = [f"{gap}{spell(k)} {v!r} (Args has {own[k]!r})" for k, v in settings.items()]
-    file = f"tasks/{task}.py" if task in builtin_tasks() else task
+    module: Any = find_task(task)
+    file = f"{module.__name__.replace('.', '/')}.py" if module.__package__ else task
     return (
         f"Settings from the task:{','.join(pairs)}.\nThey override the defaults in Args, even "
         f"edited ones. To change one, give the flag or edit SETTINGS in {file}."
@@ -246,6 +247,6 @@ def _task_settings(task: str, script: str, cls: type) -> dict[str, Any]:
     sampling = config.flag_types(Sampling).keys() - types.keys()  # if the script does not sample
     flags = {k: v for k, v in settings.items() if k not in tables and k not in sampling}
     flags |= settings[script] if script in tables else {}
-    if task in builtin_tasks():
+    if getattr(find_task(task), "bare_name", task) in builtin_tasks():  # without its options
         flags = _without_deleted(flags, types, source)
     return config.checked(flags, types, source)

@@ -376,7 +376,8 @@ def _step_notes(rows: Dataset, separator: str | None) -> dict[str, Any]:
 def _task_reward(data: DataArgs) -> list[str]:
     """The task whose own reward is meant, if there is one."""
     named = [data.task] if data.task else dict.fromkeys([*data.data, *data.eval_data])
-    tasks = [name for name in named if hasattr(find_task(name), "reward")]
+    found = [(getattr(find_task(name), "reward", None), name) for name in named]
+    tasks = list({id(reward): name for reward, name in found if reward}.values())  # some share one
     if len(tasks) > 1:
         raise UsageError(
             f"{' and '.join(tasks)} each have a reward that would misjudge the other's rows; give "

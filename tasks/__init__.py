@@ -1,1 +1,1 @@
-"""Built-in tasks. Each file is also a template for your own: see docs/rewards.md."""
+"""Built-in tasks. Each file is also a template for your own: see docs/tasks.md."""

@@ -19,6 +19,7 @@ from pages import FENCE, PAGES, SCRIPTS, commands
 from scripts import ROOT, flags, run, steps
 
 from infra.record import config
+from infra.rows.tasks import find_task
 from infra.scoring.rewards import RewardArgs
 from tasks import sat
 from tools import make_sat, reward_server
@@ -107,6 +108,8 @@ def stand_in_rows(spec, command):
     """Write a file that fits the name and the command's --columns. Returns what to call it."""
     if spec in GENERATED:
         return spec
+    if spec.startswith("reasoning_gym="):
+        return re.sub(r",(eval_)?size=\d+", "", spec) + ",size=4,eval_size=1"
     local = "://" not in spec and PurePosixPath(spec).suffix in (
         ".jsonl",
         ".gz",
@@ -142,6 +145,9 @@ def scaled(tiny_lm, tiny_rm, serve, apart, graphs, sandbox, monkeypatch):
         return name if name in ("shared", "policy", "reward") or Path(name).is_dir() else tiny
 
     def reward(spec):
+        if spec.startswith("judge="):  # its options are checked, and no server is asked
+            Path("rubric.txt").write_text("Be brief.")
+            spec = find_task(spec) and "varied.py"
         file, _, function = spec.partition(":")
         if file.startswith("http"):
             args = reward_server.Args(port=0, rewards=RewardArgs(("gsm8k",)))

@@ -153,7 +153,8 @@ def _resolve(
         return "server", RewardClient(spec, args.reward_timeout, args.reward_tries)
     if found := find_function(spec):
         source, module, name = found
-        return Path(source).stem if name == "reward" else name, _function(spec, module, name)
+        stem = Path(getattr(module, "bare_name", source)).stem  # without a task's options
+        return stem if name == "reward" else name, _function(spec, module, name)
     if not spec or "/" not in spec and not Path(spec).expanduser().is_dir():
         raise UsageError(f"--reward {spec} is unknown; give {_choices()}")
     folder = Path(spec).parent if Path(spec).name == "final" else Path(spec)  # a run's export
@@ -168,7 +169,7 @@ def _function(spec: str, module: ModuleType, name: str) -> RewardFunction:
             for key, value in inspect.getmembers(module, inspect.isfunction)
             if value.__module__ == module.__name__
             and not key.startswith("_")
-            and key not in ("rows", "prepare", "augment")
+            and key not in ("rows", "prepare", "augment", "configure")
         ]
         raise UsageError(
             f"--reward {spec}: {module.__file__} has no function `{name}`; define it"

@@ -5,13 +5,17 @@ Errors say what is wrong with the row; the caller knows where the row is.
 
 import os
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from infra.errors import UsageError
-from infra.rows.messages import Message, Turns, as_list, as_messages, as_text, as_turns, unfold
+from infra.rows.cells import as_list, unfold, without_padding
+from infra.rows.masks import with_train_key
+from infra.rows.messages import Message, Turns, as_messages, as_text, as_turns
+from infra.rows.tool_calls import as_tools
+from infra.rows.unused_columns import unused_columns
 
 Kind = Literal["prompts", "demonstrations", "pairs", "labelled"]
 Columns = dict[str, Any]
@@ -19,11 +23,14 @@ Columns = dict[str, Any]
 _INSTRUCTIONS = ("instruction", "question", "problem", "query")
 _REPLIES = ("completion", "output", "response", "tgt", "solution", "answer")
 _ANSWERS = ("tgt", "reward_model", "solution", "ground_truth", "output", "completion")
+_CHOSEN = ("chosen_messages", "chosen_response")
+_REJECTED = ("rejected_messages", "rejected_response")
 COLUMNS = (
     *("prompt", "messages", "conversations", "text", "src", *_INSTRUCTIONS),
     *("input", "system", "history", "tools", "chat_template_kwargs"),
     *(*_REPLIES, "ground_truth", "reward_model"),
     *("chosen", "rejected", "sort", "win_rates", "chosen_win_rate", "rejected_win_rate"),
+    *(*_CHOSEN, *_REJECTED),
     *("output_1", "output_2", "preference", "win_rate_1", "win_rate_2"),
     *("label", "kto_tag", "completions", "labels"),
 )
@@ -44,6 +51,11 @@ _NEEDS: dict[Kind, tuple[str, str, str]] = {  # the scripts, what they need, a -
 }
 _TRUTH = {"true": 1.0, "yes": 1.0, "+": 1.0, "false": 0.0, "no": 0.0, "-": 0.0}
 _HH_MARK = "\n\nAssistant:"
+_NO_REPLY = "left out for having no reply (--columns completion=NAME names one; grpo.py needs none)"
+_PREFILL = (
+    "continued from the assistant's message that ends their prompt "
+    "(--columns messages=prompt prompt= drops it)"
+)
 
 
 @dataclass(frozen=True)
@@ -54,6 +66,9 @@ class Row:
     responses: list[Turns] = field(default_factory=list)  # none, one, or (chosen, rejected)
     labels: list[float] = field(default_factory=list)  # win rates, a verdict, or one per step
     steps: list[str] = field(default_factory=list)  # in place of responses
+    # These finish the sentence "3 of 9 rows ...".
+    notes: list[str] = field(default_factory=list, compare=False)
+    left_out: str = ""  # why nothing can be learnt from it, if so
 
 
 def rename(raw: Mapping[str, Any], names: Mapping[str, str]) -> Columns:
@@ -75,6 +90,7 @@ def standardise(raw: Mapping[str, Any]) -> Columns:
         if value is None or (isinstance(value, float) and value != value):
             continue
         name = _fold(key) if _fold(key) in COLUMNS else str(key)
+        value = without_padding(value, name)
         if name in columns and columns[name] != value:
             raise UsageError(f"two columns are named `{name}`; pick one with --columns {name}=NAME")
         columns[name] = value
@@ -83,13 +99,19 @@ def standardise(raw: Mapping[str, Any]) -> Columns:
 
 def parse(columns: Columns, kind: Kind) -> Row:
     """Recognise the shape of a standardised row."""
-    if row := _READERS[kind](columns):
-        return row
+    for given in _readings(columns):
+        if row := _READERS[kind](given):
+            notes = [*row.notes, *_unused(given, row, kind)]
+            return _apply_masks(replace(row, notes=notes), kind)
+    chat = _chat(columns)
+    wants_reply = kind == "demonstrations" or (kind == "labelled" and _verdict(columns))
+    if wants_reply and chat and chat[-1]["role"] != "assistant":
+        return Row(chat, left_out=_NO_REPLY)
     _, needs, example = _NEEDS[kind]
     fix = f"name them with --columns {example}"
     for other, (scripts, _, _) in _NEEDS.items():
         with suppress(UsageError):
-            if _READERS[other](columns):
+            if any(map(_READERS[other], _readings(columns))):
                 fix += f", or give these rows to {scripts}"
                 break
     found = ", ".join(columns) or "none"
@@ -107,11 +129,59 @@ def reward_columns(columns: Columns, prompt: Turns) -> Columns:
 
 def template_inputs(columns: Columns) -> tuple[list[Any] | None, dict[str, Any] | None]:
     """The row's tools, and its other variables for the chat template."""
-    tools = as_list(columns.get("tools") or [], "tools")
+    tools = as_tools(columns.get("tools") or _functions(columns), "tools")
     extras = unfold(columns.get("chat_template_kwargs") or {})
     if not isinstance(extras, dict):
         raise UsageError(f"`chat_template_kwargs` should be a dict, but is {reprlib.repr(extras)}")
     return tools or None, {key: value for key, value in extras.items() if value is not None} or None
+
+
+def _functions(columns: Columns) -> list[Any]:
+    """OpenAI's older name for `tools`. Other data sets mean something else by it."""
+    with suppress(UsageError):
+        tools = as_tools(columns.get("functions", []), "functions")
+        if all("name" in tool.get("function", tool) for tool in tools):
+            return tools
+    return []
+
+
+def _readings(columns: Columns) -> Iterator[Columns]:
+    """The row, and then as ms-swift's pair, where it is the chosen side but for one column."""
+    yield columns
+    if rejected := [name for name in _REJECTED if name in columns]:
+        answered = (_chat(columns) or [{}])[-1].get("role") == "assistant"
+        names = ["chosen", *_CHOSEN, *["messages", "conversations"] * answered, *_REPLIES]
+        if chosen := [name for name in names if name in columns]:
+            yield {"chosen": columns[chosen[0]], "rejected": columns[rejected[0]]} | columns
+
+
+def _apply_masks(row: Row, kind: Kind) -> Row:
+    notes, responses = list(row.notes), []
+    for response in row.responses:
+        if isinstance(response, list):
+            response = [with_train_key(message, notes) for message in response]
+            ends = [
+                end
+                for end, message in enumerate(response, 1)
+                if message["role"] == "assistant" and message.get("train", True)
+            ]
+            if not ends:
+                return Row(row.prompt, left_out="left out for having only masked replies")
+            response = response[: ends[-1]] if kind == "demonstrations" else response
+        responses.append(response)
+    return replace(row, responses=responses, notes=sorted(set(notes)))
+
+
+def _unused(columns: Columns, row: Row, kind: Kind) -> list[str]:
+    is_pair = "chosen" in columns and "rejected" in columns
+    guessed = is_pair and isinstance(row.prompt, str) and _prompt(columns) is None
+    standard = (
+        (*COLUMNS, "functions") if "functions" in columns and _functions(columns) else COLUMNS
+    )
+    used = [row.prompt, *row.responses, *row.steps]
+    if guessed:
+        used = [row.prompt, *(as_turns(columns[name], name) for name in ("chosen", "rejected"))]
+    return unused_columns(columns, standard, kind, used, guessed and _HH_MARK not in row.prompt)
 
 
 def _prompt_only(columns: Columns) -> Row | None:
@@ -123,11 +193,26 @@ def _prompt_only(columns: Columns) -> Row | None:
         prompt = chat[: chat.index(_turn("user", prompt)) + 1]  # the string only quotes the chat
     if prompt is None and "text" in columns:
         prompt = as_text(columns["text"], "text")
+    if isinstance(prompt, list) and prompt[-1]["role"] == "assistant" and "completion" in columns:
+        prompt = _join(prompt, [as_turns(columns["completion"], "completion")])[0]
+    if isinstance(prompt, list) and _is_prefill(prompt, columns):
+        return Row(prompt, notes=[_PREFILL])
+    notes = []
+    if isinstance(prompt, list) and prompt[-1].get("tool_calls") and prompt != _chat(columns):
+        notes.append("cut before the tool call that ends their prompt, as it has no result")
     while isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
         prompt = prompt[:-1]
         if not prompt:
             raise UsageError("the chat has only assistant turns; add a user turn")
-    return None if prompt is None else Row(prompt)
+    return None if prompt is None else Row(prompt, notes=notes)
+
+
+def _is_prefill(prompt: list[Message], columns: Columns) -> bool:
+    """A chat's last reply is whole, unless it has the `prefix` of Mistral's and DeepSeek's APIs."""
+    last = prompt[-1]
+    if last["role"] != "assistant" or not _is_whole_chat(prompt) or last.get("tool_calls"):
+        return False
+    return bool(last["content"]) and (last.get("prefix") is True or prompt != _chat(columns))
 
 
 def _demonstration(columns: Columns) -> Row | None:
@@ -139,7 +224,7 @@ def _demonstration(columns: Columns) -> Row | None:
     else:
         row = _single(columns)
     if row:
-        return Row(row.prompt, row.responses, _verdict(columns))
+        return replace(row, labels=_verdict(columns))
     return _plain_text(columns)  # a text's label is its class, such as a review's sentiment
 
 
@@ -163,6 +248,11 @@ def _pair(columns: Columns) -> Row | None:
     else:
         return None
     prompt = _prompt(columns)
+    whole = [side for side in sides if isinstance(side, list) and _is_whole_chat(side)]
+    if len(whole) == 1 and not isinstance(prompt, list):  # the other answers its last user turn
+        asked = max((i for i, turn in enumerate(whole[0]) if turn["role"] == "user"), default=0)
+        start = whole[0][: asked + 1]
+        sides = [side if side in whole else start + _as_chat(side, "assistant") for side in sides]
     if prompt is None and all(map(_is_whole_chat, sides)):
         sides = [_with_context(side, columns) for side in sides]
     elif prompt is None:
@@ -290,8 +380,7 @@ def _ranked(columns: Columns) -> list[Turns]:
     numeric = all(isinstance(rank, int | float) for rank in ranks)
     if len(responses) != 2 or len(ranks) != 2 or not numeric or ranks[0] == ranks[1]:
         raise UsageError("a pair needs two texts in `response` and two unequal numbers in `sort`")
-    texts = [r[0] if isinstance(r, list) and len(r) == 1 else r for r in responses]
-    return [as_turns(text, "response") for text in (texts if ranks[0] > ranks[1] else texts[::-1])]
+    return [as_turns(text, "response") for text in responses[:: 1 if ranks[0] > ranks[1] else -1]]
 
 
 def _numbered(columns: Columns) -> Columns:
@@ -307,6 +396,8 @@ def _numbered(columns: Columns) -> Columns:
 
 def _join(prompt: Turns | None, sides: list[Turns]) -> tuple[Turns, list[Turns]]:
     """The prompt and the responses, where the sides may follow the prompt, repeat it or hold it."""
+    if isinstance(prompt, list) and any(_repeats_ending(prompt, side) for side in sides):
+        prompt = prompt[:-1]
     texts = [side for side in sides if isinstance(side, str)]
     if len(texts) == len(sides):
         return _split_texts(texts) if prompt is None else (prompt, sides)
@@ -331,7 +422,20 @@ def _join(prompt: Turns | None, sides: list[Turns]) -> tuple[Turns, list[Turns]]
         placed = isinstance(prompt, list) or not any(map(_is_whole_chat, sides))
         cut = next((cut for cut in cuts if placed and cut >= len(before)), cuts[-1])
         return chats[0][:cut], [chat[cut:] for chat in chats]
-    raise UsageError("the responses share no prompt; each must be an assistant's reply to one chat")
+    raise UsageError(
+        "the responses share no prompt; each must be an assistant's reply to one chat"
+        + ", or name the prompt with --columns prompt=NAME" * (prompt is None)
+    )
+
+
+def _repeats_ending(prompt: list[Message], side: Turns) -> bool:
+    """Whether the prompt ends in an assistant's text that the side has too, so is no prefill."""
+    *start, last = prompt
+    if not start or last["role"] != "assistant":
+        return False
+    if isinstance(side, list) and side[:-1] == start and side[-1]["role"] == "assistant":
+        return side[-1]["content"].startswith(last["content"])
+    return side in ([last], last["content"])
 
 
 def _split_texts(texts: list[str]) -> tuple[Turns, list[Turns]]:
@@ -352,7 +456,8 @@ def _split_chat(chat: list[Message], every_turn: bool) -> Row | None:
     if not replies:
         return None
     cut = replies[0] if every_turn else replies[-1]
-    return Row(chat[:cut], [chat[cut : replies[-1] + 1]])
+    notes = ["cut after their last reply"] * (replies[-1] < len(chat) - 1)
+    return Row(chat[:cut], [chat[cut : replies[-1] + 1]], notes=notes)
 
 
 def _is_whole_chat(side: Turns) -> bool:
@@ -377,7 +482,8 @@ def _win_rates(columns: Columns) -> list[float]:
         if len(rates) != 2:
             raise UsageError("`win_rates` should be two numbers: chosen's, then rejected's")
         return rates
-    chosen = _label(columns.get("chosen_win_rate", 1), "chosen_win_rate")
+    rejected = _label(columns.get("rejected_win_rate", 0), "rejected_win_rate")
+    chosen = _label(columns.get("chosen_win_rate", 1 - rejected), "chosen_win_rate")
     return [chosen, _label(columns.get("rejected_win_rate", 1 - chosen), "rejected_win_rate")]
 
 

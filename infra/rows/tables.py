@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import json
 import re
 import shutil
 import tempfile
@@ -12,8 +13,8 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 from infra.errors import UsageError, notify
+from infra.rows.cells import LITERAL_ERRORS, Padded, literal
 from infra.rows.limits import MAX_ROW_SIZE, Row, json_value, too_large, unique_keys
-from infra.rows.messages import LITERAL_ERRORS, literal
 from infra.rows.text_files import import_pyarrow
 
 _SEPARATORS = ",\t;|"
@@ -104,6 +105,7 @@ def parquet_rows(name: str, stream: IO[bytes]) -> Iterator[tuple[str, Row]]:
         try:
             table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
             columns = _columns(name, table.schema_arrow.names)
+            types = dict(zip(columns, table.schema_arrow.types, strict=True))
             for group in range(table.num_row_groups):
                 about = table.metadata.row_group(group)
                 mean_size = about.total_byte_size // max(about.num_rows, 1) + 1
@@ -118,12 +120,25 @@ def parquet_rows(name: str, stream: IO[bytes]) -> Iterator[tuple[str, Row]]:
                     for row in batch.rename_columns(columns).to_pylist(maps_as_pydicts="strict"):
                         number += 1
                         place = f"{name}, row {number}"
-                        yield place, json_value(row, place)
+                        cells = json_value(row, place).items()
+                        yield place, {key: _typed(cell, types[key], place) for key, cell in cells}
         except (pyarrow.ArrowException, OSError, ValueError, KeyError, OverflowError) as error:
             raise UsageError(
                 f"{name}, row {number + 1}: the Parquet file is cut short or damaged ({error}); "
                 "download or write it again"
             ) from error
+
+
+def _typed(value: Any, kind: Any, place: str, nested: bool = False) -> Any:
+    """A Parquet value, with its structs marked as padded and what is typed as JSON parsed."""
+    if isinstance(value, str) and getattr(kind, "extension_name", "") == "arrow.json":
+        is_cell = not nested and value.lstrip().startswith(("[", "{"))  # as CSV would hold it
+        return value if is_cell else json_value(json.loads(value), place)
+    if isinstance(value, list):
+        return [_typed(item, getattr(kind, "value_type", None), place, True) for item in value]
+    if isinstance(value, dict) and getattr(kind, "num_fields", 0) and not hasattr(kind, "key_type"):
+        return Padded({k: _typed(item, kind[k].type, place, True) for k, item in value.items()})
+    return value
 
 
 def _possible_headers(
@@ -221,4 +236,6 @@ def _cell(text: str, place: str) -> Any:
 
 def _is_message(value: Any) -> bool:
     keys = {str(key).strip().lower() for key in value} if isinstance(value, dict) else set()
-    return bool(keys & {"role", "from"} and keys & {"content", "value", "tool_calls"})
+    return bool(
+        keys & {"role", "from"} and keys & {"content", "value", "tool_calls", "function_call"}
+    )

@@ -17,6 +17,10 @@ from infra.errors import UsageError
 Message = dict[str, Any]
 
 
+class JsonText(str):
+    """A tool's structured result. A template may print it or ask `tojson`: both give it once."""
+
+
 class ChatTemplate:
     """Messages -> text. `origin` names the template in errors; `now` is its fixed clock."""
 
@@ -107,6 +111,7 @@ def _tojson(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
+    value = json.loads(value) if isinstance(value, JsonText) else value
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )

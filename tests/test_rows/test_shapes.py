@@ -105,7 +105,6 @@ def test_demonstrations(raw, prompt, response):
     [
         ({"text": "1+1="}, "1+1=", None),
         ({"prompt": "1+1="}, "1+1=", None),
-        ({"prompt": [U, A]}, [U], None),
         ({"messages": [U, A, U2, A2]}, [U, A, U2], None),
         ({"prompt": "1+1?", "messages": [S, U, A]}, [S, U], None),
         ({"prompt": [U], "completion": [A]}, [U], "2"),

@@ -1,3 +1,4 @@
+import random
 import time
 
 import pytest
@@ -36,6 +37,38 @@ def test_the_last_number_counts_in_strings_and_chats(text, strict, flexible):
     completions = [text, [{"role": "assistant", "content": text}]]
     assert gsm8k.reward(completions, ["1200"] * 2) == [strict] * 2
     assert gsm8k.flexible(completions, ["1200"] * 2) == [flexible] * 2
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["$18", r"\$18.00", "$18$", "€ 18", "**18**", "18%", "18/day", "18, I think", "18 (2 * 9)"]
+    + ["18 - a guess", "18\n- 5 hens", "18/5 #### 18"],
+)
+def test_money_and_units_leave_a_number_as_it_is(text):
+    assert gsm8k.reward([f"#### {text}"] * 2, ["18", "-18"]) == [1, 0]
+
+
+@pytest.mark.parametrize("text", ["-$18", "$-18", "−18"])
+def test_a_minus_may_stand_on_either_side_of_a_currency(text):
+    assert gsm8k.reward([f"#### {text}"] * 2, ["18", "-18"]) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["18/5", "18 / 5", "$18/5", "18 1/2", "18½", "18-20", "18 + 5", "18*(2+3)", "18^{2}", "18:30"]
+    + ["18e3", "18 000", "18, 19", "1,8", "18.0.1", r"18 \times 2", "--18", "18 #### 18/5"],
+)
+def test_the_start_of_a_fraction_a_range_or_a_sum_is_no_answer(text):
+    assert gsm8k.reward([f"#### {text}"], ["18"]) == [0]
+
+
+def test_any_amount_as_python_prints_it_matches_itself_alone():
+    rng = random.Random(0)
+    for _ in range(500):
+        n = rng.choice([-1, 1]) * rng.randrange(10 ** rng.randint(1, 9))
+        amount = rng.choice(["", "$"]) + format(n, rng.choice(["", ",", ".2f", ",.1f"]))
+        texts = [f"#### {amount}{rng.choice(['', '.', ' hens'])}"] * 2 + [f"#### {amount}/7"]
+        assert gsm8k.reward(texts, [n, n + 1, n]) == [1, 0, 0]
 
 
 @pytest.mark.parametrize("rule", [gsm8k.reward, gsm8k.flexible])

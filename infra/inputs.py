@@ -125,6 +125,7 @@ class Setup:
     ) -> None:
         """Read and tokenise the rows, and print the first."""
         run, specs = self._run, self.rewards.reward if self.rewards else ()
+        self.reward_specs = list(specs or _task_reward(data)) if self.rewards else []
         options = {"reserve": self.sampling.max_new_tokens if self.sampling else 0} | options
         with ranks.one_per_node_first():  # which downloads and tokenises
             self.train, self.held_out = load_data(
@@ -134,6 +135,7 @@ class Setup:
                 seed=self.seed,
                 max_positions=self.config.max_positions,
                 task=_task_for_files(data.task, specs),
+                rewards=self.reward_specs,
                 **options,
             )
         if not len(self.held_out) and (run.steps == 0 or run.eval_every):
@@ -153,7 +155,6 @@ class Setup:
         self.fingerprints = {"the training data": self.train.fingerprint}
         self.fingerprints["the held-out data"] = self.held_out.fingerprint
         ranks.require_same(self.fingerprints, "give all nodes the same files")
-        self.reward_specs = list(specs or _task_reward(data)) if self.rewards else []
         self.process_reward: str | None = None  # which a sampler names
         self.export_notes = _step_notes(self.train, options.get("step_separator"))
         if self._lora:
@@ -375,7 +376,8 @@ def _step_notes(rows: Dataset, separator: str | None) -> dict[str, Any]:
 
 def _task_reward(data: DataArgs) -> list[str]:
     """The task whose own reward is meant, if there is one."""
-    named = [data.task] if data.task else dict.fromkeys([*data.data, *data.eval_data])
+    own = data.task and hasattr(find_task(data.task), "reward")
+    named = [str(data.task)] if own else dict.fromkeys([*data.data, *data.eval_data])
     found = [(getattr(find_task(name), "reward", None), name) for name in named]
     tasks = list({id(reward): name for reward, name in found if reward}.values())  # some share one
     if len(tasks) > 1:

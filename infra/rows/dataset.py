@@ -22,6 +22,7 @@ from infra.flags import NonNegative, Positive, Size
 from infra.rows.examples import Recipe
 from infra.rows.shapes import Kind
 from infra.rows.sources import DataFile, resolve
+from infra.rows.task_order import with_later_tasks
 from infra.rows.tasks import builtin_tasks, find_task
 from infra.rows.token_cache import to_json
 from infra.rows.tokenised import MIXED, Source, Tokenised
@@ -40,7 +41,7 @@ class DataArgs:
     eval_data: tuple[str, ...] = ()  # Held-out rows, named like --data; a task brings its own.
     # How often each --data source is drawn from; by default in proportion to its size.
     data_weights: tuple[Positive, ...] = ()
-    task: str | None = None  # A task, or task file, to apply to the rows of plain files.
+    task: str | None = None  # A task, or task file, to apply to the rows of --data.
     columns: tuple[str, ...] = ()  # Where a column is, as in prompt=src; label= ignores one.
     eval_split: NonNegative = 0  # Hold out rows of --data: below 1 a share, else a count.
     max_rows: Size | None = None  # Train on at most this many rows, the first ones.
@@ -124,6 +125,7 @@ def load_data(
     add_eos: bool = True,
     step_separator: str = "\n\n",
     task: ModuleType | None = None,
+    rewards: Sequence[str] = (),  # whose tasks may have to prepare the rows after --task
 ) -> tuple[Dataset, Dataset]:
     """The training rows, and the held-out rows, of which there may be none.
 
@@ -136,6 +138,10 @@ def load_data(
         kind, args.max_prompt_len, max_len, reserve, args.too_long, add_eos, step_separator
     )
     train_sources, eval_sources = _sources(args, task)
+    if task and args.task:
+        count = len(train_sources)
+        sources = with_later_tasks(train_sources + eval_sources, task, rewards)
+        train_sources, eval_sources = sources[:count], sources[count:]
 
     def load(source: Source, limit: int | None, may_be_empty: bool = False) -> _Part:
         names = _column_names(args.columns)

@@ -193,7 +193,7 @@ def _prompt_only(columns: Columns) -> Row | None:
         prompt = chat[: chat.index(_turn("user", prompt)) + 1]  # the string only quotes the chat
     if prompt is None and "text" in columns:
         prompt = as_text(columns["text"], "text")
-    if isinstance(prompt, list) and prompt[-1]["role"] == "assistant" and "completion" in columns:
+    if isinstance(prompt, list) and "completion" in columns and _is_prefill(prompt, columns):
         prompt = _join(prompt, [as_turns(columns["completion"], "completion")])[0]
     if isinstance(prompt, list) and _is_prefill(prompt, columns):
         return Row(prompt, notes=[_PREFILL])

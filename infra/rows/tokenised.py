@@ -46,6 +46,7 @@ class Source:
     task: ModuleType | None
     files: list[DataFile] = field(default_factory=list)
     split: str = "train"
+    later: tuple[ModuleType, ...] = ()  # tasks whose `prepare` and `augment` follow the task's
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", redact(self.name))  # it goes into messages
@@ -64,16 +65,17 @@ class Tokenised:
         cache_dir: str | None,
         encoding: str | None = None,
     ) -> None:
-        self.name, self._task = source.name, source.task
+        self.name, self._tasks = source.name, (source.task, *source.later)
         self._tokenizer, self._recipe, self._names, self._limit = tokenizer, recipe, names, limit
-        self.augments = hasattr(source.task, "augment")
+        self.augments = any(hasattr(task, "augment") for task in self._tasks)
         self._misfit_reported = False
         self._doubts: list[str] = []  # about the files' encodings
 
         content, rows = _open(source, names, limit, encoding, self._doubt)
         code = list(map(_hash_file, _CODE))
-        hooks = self.augments or hasattr(source.task, "prepare")
-        task = _hash_file(_task_file(source.task)) if hooks else None
+        hooked = [task for task in self._tasks if {"prepare", "augment"} & set(dir(task))]
+        hooks = bool(hooked)
+        task = "".join(_hash_file(_task_file(task)) for task in hooked) if hooks else None
         key = [content, tokenizer.fingerprint, asdict(recipe), names, limit, task, code, encoding]
         self._table = cached(
             cache_dir, key, lambda summary: self._build(_progress(source, rows, limit), summary)
@@ -108,7 +110,7 @@ class Tokenised:
         (*_, prepared), _ = self._table[index]
         notes: Counter[str] = Counter()
         try:
-            columns = self._hook("augment", prepared, rng)
+            columns = self._hooks("augment", prepared, {}, rng)
             example = make_example(columns, self._tokenizer, self._recipe, notes)
         except UsageError as error:
             raise UsageError(f"{self.name}, an augmented row: {error}") from error
@@ -151,19 +153,21 @@ class Tokenised:
         summary.update(unseen=sorted(unseen), asides=self._doubts)
 
     def _prepare(self, raw: Mapping[str, Any]) -> shapes.Columns:
-        columns = shapes.standardise(shapes.rename(raw, self._names))
-        if hasattr(self._task, "prepare"):
-            return self._hook("prepare", _EitherSpelling(columns, raw))
-        return columns
+        return self._hooks("prepare", shapes.standardise(shapes.rename(raw, self._names)), raw)
 
-    def _hook(self, name: str, *arguments: Any) -> shapes.Columns:
-        try:
-            row = getattr(self._task, name)(*arguments)
-        except Exception as error:
-            raise _failure(self._task, name, error) from error
-        if not isinstance(row, Mapping):
-            raise UsageError(f"the task's {name}() returned {type(row).__name__}; return the row")
-        return shapes.standardise(row)
+    def _hooks(
+        self, name: str, columns: shapes.Columns, raw: Mapping[str, Any], *more: Any
+    ) -> shapes.Columns:
+        for task in (task for task in self._tasks if hasattr(task, name)):
+            try:
+                row = getattr(task, name)(_EitherSpelling(columns, raw), *more)
+            except Exception as error:
+                raise _failure(task, name, error) from error
+            if not isinstance(row, Mapping):
+                kind = type(row).__name__
+                raise UsageError(f"the task's {name}() returned {kind}; return the row")
+            columns = shapes.standardise(row)
+        return columns
 
 
 class _EitherSpelling(dict[str, Any]):

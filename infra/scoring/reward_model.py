@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from itertools import groupby
 from os.path import commonprefix
 
 import torch
@@ -17,9 +18,13 @@ from infra.hf.weights import check_model, load_scalar
 from infra.rows.shapes import template_inputs
 from infra.scoring.reward_function import Completion, checked
 from infra.storage.urls import redact
+from infra.text.chat import Message
 from infra.text.encode import encode_responses, step_ends
 from infra.text.tokenizer import Tokenizer, load_tokenizer
 from model import Transformer
+
+# Only our exports have these in config.json: the spellings of transformers 4 and 5 at once.
+_OUR_EXPORT = {"torch_dtype", "dtype", "rope_theta", "rope_parameters"}
 
 
 class _ScalarModel:
@@ -65,44 +70,80 @@ class _ScalarModel:
 class RewardModel(_ScalarModel):
     """The logit at a response's last token. Without the policy's tokenizer, it reads text."""
 
+    def __init__(self, name: str, tokenizer: Tokenizer | None, compute: Compute) -> None:
+        super().__init__(name, tokenizer, compute)
+        config = raw_config(name)
+        self._pad_id = config.get("pad_token_id")
+        self._reads_whole_chats = self._own.has_template and not config.keys() >= _OUR_EXPORT
+
     def load(self) -> Transformer:
         return self._network
 
     def check(self, completion: Completion) -> None:
         """Refuse a prompt that this model's template cannot render."""
-        self._sample(completion)
+        self._samples([completion])
 
     def __call__(self, completions: Sequence[Completion]) -> list[float | None]:
-        samples = [self._sample(completion) for completion in completions]
+        samples = self._samples(completions)
         logits = self._logits(samples, [[len(sample.response)] for sample in samples])
         try:
             return checked(torch.cat(logits).tolist(), completions)
         except ValueError as error:
             raise UsageError(f"reward model {self.name} returned {error}; {self._advice}") from None
 
-    def _sample(self, completion: Completion) -> Sample:
-        policy, row, sample = self._policy, completion.row, completion.sample
-        prompt, text, finished = row["prompt"], completion.text, True
+    def _samples(self, completions: Sequence[Completion]) -> list[Sample]:
+        samples = []
+        for _, run in groupby(completions, lambda c: (c.index, c.row["prompt"])):
+            group = list(run)
+            prompt = group[0].row["prompt"]
+            if isinstance(prompt, str) and self._policy and self._policy.chat_mode == "always":
+                prompt = [{"role": "user", "content": prompt}]  # as the policy saw it
+            try:
+                if isinstance(prompt, str) or not self._reads_whole_chats:
+                    samples += [self._to_end_token(prompt, c) for c in group]
+                else:
+                    chats = [self._whole_chat(prompt, c) for c in group]
+                    shared = max(1, len(commonprefix(chats)))  # which the model then reads once
+                    samples += [Sample(ids[:shared], ids[shared:]) for ids in chats]
+            except UsageError as error:
+                raise UsageError(
+                    f"reward model {self.name} cannot read row {group[0].index + 1}: {error}"
+                ) from error
+        return samples
+
+    def _whole_chat(self, prompt: list[Message], completion: Completion) -> list[int]:
+        """As transformers reads it: all that the template writes, less any padding at the end."""
+        chat, reply = list(prompt), {"role": "assistant", "content": ""}
+        if chat[-1]["role"] == "assistant":  # which the response continues
+            reply = chat.pop()
+        chat.append(reply | {"content": (reply.get("content") or "") + completion.text})
+        system = self._policy.system_prompt if self._policy else None
+        if system is not None and all(message["role"] != "system" for message in chat):
+            chat.insert(0, {"role": "system", "content": system})
+        tools, extras = template_inputs(completion.row)
+        text = self._own.render(chat, False, tools, **extras or {})
+        ids = self._own.encode(text, add_special=False)
+        require(bool(ids), "its chat template writes nothing for this chat; correct the template")
+        while len(ids) > 1 and ids[-1] == self._pad_id:
+            ids.pop()
+        return ids
+
+    def _to_end_token(self, prompt: str | list[Message], completion: Completion) -> Sample:
+        """As rm.py trains a model, and as any model reads plain text."""
+        policy, own, sample = self._policy, self._own, completion.sample
+        text, finished = completion.text, True
         if policy and sample:
             if self._reads_policy_ids:
                 return sample
             finished = bool(sample.response) and sample.response[-1] in policy.stop_ids
-            if isinstance(prompt, str) and policy.chat_mode == "always":
-                prompt = [{"role": "user", "content": prompt}]  # as the policy saw it
-            elif isinstance(prompt, str):  # decoded alone, sentencepiece drops its leading space
+            if isinstance(prompt, str):  # decoded alone, sentencepiece drops its leading space
                 before = policy.decode(sample.prompt, skip_special=True)
                 whole = policy.decode(sample.prompt + sample.response, skip_special=True)
                 text = whole[len(commonprefix([before, whole])) :]
-        own = self._own
+        if not isinstance(prompt, str) and not own.has_template:
+            raise UsageError("it has no chat template; put a chat_template.jinja in its folder")
         add_eos = finished or not text.strip()  # blank text may have no token to be read at
-        try:
-            if not isinstance(prompt, str) and not own.has_template:
-                raise UsageError("it has no chat template; put a chat_template.jinja in its folder")
-            return encode_responses(own, prompt, [text], add_eos, *template_inputs(row))[0]
-        except UsageError as error:
-            raise UsageError(
-                f"reward model {self.name} cannot read row {completion.index + 1}: {error}"
-            ) from error
+        return encode_responses(own, prompt, [text], add_eos, *template_inputs(completion.row))[0]
 
 
 class StepScorer(_ScalarModel):

@@ -150,12 +150,9 @@ def test_the_example_sums_weighted_rewards(example, ask):
     assert ask(example("gsm8k", "gsm8k:flexible", weights=(1.0, 0.5))) == [1.5, 0]
 
 
-@pytest.mark.parametrize(
-    ("chat", "text"),
-    [(False, "Hi"), (True, "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n")],
-)
-def test_a_served_model_scores_as_a_local_one(example, ask, judge, chat, text):
-    rows, ids = [{"prompt": "Hi"}], load_tokenizer(judge).encode(text)
+@pytest.mark.parametrize("chat", [False, True])
+def test_a_served_model_scores_as_a_local_one(example, ask, judge, chat):
+    rows, ids = [{"prompt": [{"role": "user", "content": "Hi"}] if chat else "Hi"}], list(b"Hi")
     served = ask(example(judge, chat=chat), rows, ids)
     torch.testing.assert_close(served, ask(judge, rows, ids))
 

@@ -13,10 +13,13 @@ from tiny import END_OF_TEXT, IM_END, IM_START, edit_json, make_model
 from data import Example, Sample
 from infra.accel.compute import Compute
 from infra.errors import UsageError
+from infra.hf.export import export
+from infra.hf.weights import load_scalar
 from infra.scoring import reward_model
 from infra.scoring.reward_model import StepScorer
 from infra.scoring.rewards import RewardArgs, Rewards
 from infra.text.tokenizer import load_tokenizer
+from tools.reward_server import Args, make_server
 
 CPU = Compute(device="cpu")
 CHAT = [{"role": "user", "content": "Hi"}]
@@ -322,7 +325,8 @@ def test_ids_beyond_the_embedding_are_skipped(judge, tokenizer):
     ("prompt", "response", "text"),
     [
         (CHAT, [*b"ok", IM_END], "user> Hi<|im_end|>assistant> ok<|im_end|>"),
-        (CHAT, [*b"o", 300, *b"k"], "user> Hi<|im_end|>assistant> ok"),
+        (CHAT, [*b"o", 300, *b"k"], "user> Hi<|im_end|>assistant> ok<|im_end|>"),
+        ("Hi", [*b" you"], "Hi you"),
         ("Hi", [*b" you", IM_END], "Hi you<|im_end|>"),
         ("Hi", [IM_START], "Hi<|im_end|>"),
     ],
@@ -333,6 +337,55 @@ def test_another_vocabulary_gets_the_text_in_its_own_template(
     ids = transformers.AutoTokenizer.from_pretrained(foreign).encode(text)
     actual = score(foreign, tokenizer, [Sample(list(b"Hi"), response)], prompt)
     same(actual, [logits(foreign, ids)[-1]])
+
+
+def by_transformers(folder, chat):
+    """A chat's score, as TRL asks transformers for it."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    text = tokenizer.apply_chat_template(chat, tokenize=False)
+    with torch.no_grad():
+        return model(**tokenizer(text, add_special_tokens=False, return_tensors="pt")).logits.item()
+
+
+def said(text):
+    return {"role": "assistant", "content": text}
+
+
+@pytest.mark.parametrize("pad", [END_OF_TEXT, IM_END, None])
+@pytest.mark.parametrize("template", ["ChatML", "closed by the end token", "foreign"])
+def test_an_outside_model_scores_a_chat_as_transformers_does(
+    tmp_path, judge, foreign, tokenizer, serve, template, pad
+):
+    folder = shutil.copytree(foreign if template == "foreign" else judge, tmp_path / "outside")
+    edit_json(folder / "config.json", pad_token_id=pad)
+    if template == "closed by the end token":
+        closed = "{% for m in messages %}[{{ m.role }}]{{ m.content }}<|im_end|>{% endfor %}"
+        edit_json(folder / "tokenizer_config.json", chat_template=closed)
+    texts = ["ok", "okay then", "ok", "", "cut o"]
+    examples, samples = batch(*texts, prompt=CHAT)
+    samples[-1].response.pop()
+    expected = [by_transformers(folder, [*CHAT, said(text)]) for text in texts]
+    args = RewardArgs((str(folder),))
+    url = serve(make_server(Args(port=0, chat=True, rewards=args, compute=CPU)))
+    for asked in args, RewardArgs((url,)):
+        same(Rewards(asked, tokenizer, CPU)(examples, samples).total, expected)
+
+
+def test_an_outside_model_reads_the_system_prompt_and_a_prefill(judge, policy):
+    tokenizer = load_tokenizer(str(policy), system_prompt="Be brief.")
+    actual = score(judge, tokenizer, [Sample([1], list(b"k"))], [*CHAT, said("o")])
+    chat = [{"role": "system", "content": "Be brief."}, *CHAT, said("ok")]
+    same(actual, [by_transformers(judge, chat)])
+
+
+@pytest.mark.parametrize("made", ["today", "by the release"])
+def test_our_own_export_still_reads_the_sampled_ids_of_a_chat(tmp_path, judge, tokenizer, made):
+    export(load_scalar(str(judge), CPU, trainable=False), str(judge), tokenizer, tmp_path)
+    if made == "by the release":
+        edit_json(tmp_path / "config.json", drop=["transformers_version"])
+    expected = [logits(judge, s.prompt + s.response)[-1] for s in SAMPLES]
+    same(score(tmp_path, tokenizer, SAMPLES, CHAT), expected)
 
 
 def test_a_string_is_a_chat_for_the_model_if_it_was_for_the_policy(foreign, policy, tokenizer):

@@ -224,7 +224,7 @@ def respond(
     """A group of responses to each prompt, and their scores [B]: in training and in evaluation."""
     prompts = [example.prompt for example in examples]
     responses = sampler.generate(policy, prompts, group_size)
-    return responses, sampler.score(examples, responses, stats)
+    return responses, sampler.start_scoring(examples, responses, stats)
 
 
 def sample_groups(
@@ -271,10 +271,11 @@ def rollout(
         logp_old = sampler.infer(policy, responses).logp
     logp_ref = None
     if reference is not None:
-        with phase("reference"):
+        with phase("reference"):  # meanwhile, servers and async judges are still scoring
             logp_ref = sampler.infer(reference, responses).logp
 
     # A score per response [B]
+    scores = sampler.collect(scores)
     scores = penalize(scores, lengths, stopped, args)
     if args.reward_clip:
         scores = scores.clamp(-args.reward_clip, args.reward_clip)

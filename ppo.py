@@ -290,7 +290,7 @@ def respond(
     """A group of responses to each prompt, and their scores [B]: in training and in evaluation."""
     responses = sampler.generate(policy, [example.prompt for example in examples], group_size)
     unjudged = UNJUDGED_SCORE if args.process_reward else None  # else its score is NaN
-    return responses, sampler.score(examples, responses, stats, unjudged)
+    return responses, sampler.start_scoring(examples, responses, stats, unjudged)
 
 
 def sample_groups(
@@ -335,6 +335,10 @@ def rollout(
     """Sample a batch of responses, and turn their scores into advantages."""
     for _ in range(UNSCORED_BATCHES):
         responses, scores = sample_groups(policy, sampler, args, stats)
+        if reference is not None:
+            with phase("reference"):  # meanwhile, servers and async judges are still scoring
+                logp_ref = sampler.infer(reference, responses).logp
+        scores = sampler.collect(scores)
         if (scored := ~scores.isnan()).any():
             break
     require(
@@ -343,8 +347,10 @@ def rollout(
         "give a --reward that applies to these rows",
     )
     # Responses to which no reward applies are left out.
-    responses, scores = list(compress(responses, scored.tolist())), scores[scored]
     lengths = torch.tensor([response.length for response in responses], device=policy.device)
+    scored_tokens = scored.repeat_interleave(lengths)
+    responses = list(compress(responses, scored.tolist()))
+    scores, lengths = scores[scored], lengths[scored]
     stopped = torch.tensor([response.stopped for response in responses], device=policy.device)
     logp_sampler, entropy, values = Output.cat([response.output for response in responses])
     logp_old = logp_sampler
@@ -372,9 +378,7 @@ def rollout(
         rewards += torch.cat(earned)
         stats.add(process_reward=torch.stack([x.sum() for x in earned]))
     if reference is not None:
-        with phase("reference"):
-            logp_ref = sampler.infer(reference, responses).logp
-        kl = kl_estimate(logp_old, logp_ref, args.kl_estimator)
+        kl = kl_estimate(logp_old, logp_ref[scored_tokens], args.kl_estimator)
         rewards -= state.kl_coeff * kl  # Ziegler et al. 2019
         kl_sum = kl.sum().item() / len(responses)
         stats.add(kl=kl, kl_sum=kl_sum, kl_coeff=state.kl_coeff)

@@ -140,9 +140,9 @@ def parse(
     helps = "help" in typed or "-h" in argv
     defaults = {"data": tuple(data)} | ({} if helps else settings) | saved
     # Reward functions are timed only on request. A run's record has all flags, and this one too.
-    written = "reward_timeout" in defaults and "reward_timeout_given" not in saved
+    written = "reward_timeout" in defaults and "limit_functions" not in saved
     if written or "reward_timeout" in typed:
-        defaults["reward_timeout_given"] = True
+        defaults["limit_functions"] = defaults.get("limit_functions") is not False
     with _reader_may_leave():
         try:
             args = tyro.cli(
@@ -215,8 +215,8 @@ def _saved_flags(path: str, types: dict[str, Any], resume: bool) -> dict[str, An
         typed, own = _typed(shlex.split(str(saved["command"]))), vars(Compute)
         dropped += [k for k in AUTOMATIC if k not in typed and flags.get(k) == own[k]]
         flags = _without_deleted({k: v for k, v in flags.items() if k not in dropped}, types, path)
-        if "reward_timeout" in flags and "reward_timeout_given" in types:  # a released run lacks it
-            flags.setdefault("reward_timeout_given", False)
+        if "reward_timeout" in flags and "limit_functions" in types:  # a released run lacks it
+            flags.setdefault("limit_functions", None)
     return config.checked(flags, types, path)
 
 

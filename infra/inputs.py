@@ -225,8 +225,9 @@ class Setup:
             if is_model(spec):
                 models[f"the reward model {redact(spec)}"] = weights.fingerprint(spec)
             elif found := find_function(spec):
-                file = Path(str(found[1].__file__))
-                files[str(file)] = hashlib.sha256(file.read_bytes()).hexdigest()
+                file = Path(getattr(found[1], "__file__", None) or "")
+                if file.is_file():  # an installed module may be built in, or in a zip
+                    files[str(file)] = hashlib.sha256(file.read_bytes()).hexdigest()
         return models, files
 
     def held_out_batches(self, size: int | None = None) -> Iterator[list[Example]]:

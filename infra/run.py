@@ -4,15 +4,17 @@ A script's loop takes one turn at a time, a training step or an evaluation. What
 early, the checkpoint that it leaves lies between two turns, so that resuming repeats nothing.
 """
 
+import os
 import signal
+import sys
 import time
 import weakref
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NoReturn
 
 import torch
 from annotated_types import Ge, Lt
@@ -34,8 +36,11 @@ from infra.record.script_state import ScriptState
 from infra.record.signals import Interrupted, handling
 from infra.record.terminal import Report
 from infra.record.trackers import Trackers
+from infra.scoring import guard
 from infra.stats import Stats, peak_memory, take_phases
 from model import Transformer
+
+_SHOWN_PROMPTS = 16  # more than the terminal shows
 
 
 @dataclass(frozen=True)
@@ -88,14 +93,15 @@ class Run:
             ranks.world.watchdog.clean_up = self._close
         self.started = self.folder.started
         self.evaluating = False
+        self.pending = ExitStack()  # scoring that goes on beside the script; closing collects it
         self._progress = Progress()
         self._setup_seconds: float | None = None
         self._signal: int | None = None
         self._in_turn, self._began = False, 0.0
+        self._skips_save = False  # after a second Ctrl-C
         self._stopping = EarlyStopping(self.folder.path, self.args.patience, self.args.min_delta)
         self._profiler = Profiler(self.folder.path / "trace.json")
-        if args.compute.torch_device.index is not None:
-            torch.cuda.set_device(args.compute.torch_device)
+        _use_device(args.compute.torch_device)
         rng.seed_everything(self.args.seed)
 
     @property
@@ -146,20 +152,19 @@ class Run:
             self._trackers.start(folder.path, name, run_id, folder.flags, self.step)
             stack.callback(self._trackers.close)
             if self._setup_seconds is not None and self.step == 0:
-                self._write({"step": 0, "setup_seconds": self._setup_seconds}, [])
-            stack.enter_context(handling(self._on_signal))
-            try:
-                yield
-            except BaseException as error:
-                if ranks.all_stopped_by(error):
-                    self._rescue()
-                    ranks.first(stack.close)  # before another rank's exit ends this one
-                raise
-            if self._in_turn and not self._can_give_up():  # a `break` before `log`
-                self.log(Stats())
-            self._in_turn = False
-            self._profiler.stop()
-            self._report.summary(self.step, self._saver.finish())
+                self._write({"step": 0, "setup_seconds": self._setup_seconds}, [[]])
+            with handling(self._on_signal) as arrived, self._stopping_rewards(arrived, stack):
+                try:
+                    with self.pending:
+                        yield
+                except BaseException as error:
+                    self._leave(error, stack)
+                    raise
+                if self._in_turn and not self._can_give_up():  # a `break` before `log`
+                    self.log(Stats())
+                self._in_turn = False
+                self._profiler.stop()
+                self._report.summary(self.step, self._saver.finish())
 
     def _make_saver(self, model: Transformer, state: ScriptState) -> Saver:
         inputs, float32 = self._inputs, self.args.export_dtype == "float32"
@@ -203,6 +208,7 @@ class Run:
     @contextmanager
     def evaluation(self, seed: int | None = None) -> Iterator[Stats]:
         """Log the Stats that are filled inside. What is drawn there does not affect training."""
+        self.pending.close()
         in_step, generators, stats = self._in_turn, rng.get_state(), Stats()
         if not in_step:
             self._begin_turn()
@@ -254,6 +260,7 @@ class Run:
 
     def log(self, stats: Stats) -> None:
         """End the step: record it, and save what is due."""
+        self.pending.close()
         self._in_turn = False
         record = self._log_evaluation if self.evaluating else self._log_step
         record(stats, time.perf_counter() - self._began)
@@ -263,7 +270,7 @@ class Run:
         self._progress.evaluated = self.step
         numbers = {"rows": len(self._inputs.held_out), **stats.means(), "seconds": seconds}
         line = {"step": self.step} | {f"eval/{k}": v for k, v in numbers.items()}
-        self._write(line, stats.samples)
+        self._write(line, stats.sample_batches())
         self._stopping.judge(self.step, numbers, self._saver.export)
 
     def _log_step(self, stats: Stats, seconds: float) -> None:
@@ -273,7 +280,7 @@ class Run:
         p.generators = rng.get_state()
         speed = {"tokens_per_second": round(stats.tokens / seconds, 1)} | peak_memory()
         line = {"step": p.step, "seconds": seconds} | stats.means() | take_phases() | speed
-        self._write(line, stats.samples)
+        self._write(line, stats.sample_batches())
         self._profiler.end_step()
         if _every(args.export_every, p.step):
             saver.export_step()
@@ -285,13 +292,17 @@ class Run:
         elif _every(args.export_every, p.step):
             saver.upload()
 
-    def _write(self, line: dict[str, Any], samples: list[dict[str, Any]]) -> None:
+    def _write(self, line: dict[str, Any], batches: Iterable[list[dict[str, Any]]]) -> None:
         if not self._leads:
             return
         place = {"step": self.step, "split": "eval" if self.evaluating else "train"}
-        self.folder.append("samples.jsonl", [place | sample for sample in samples])
+        line, firsts = _with_logged(line), dict[Any, dict[str, Any]]()
+        for batch in batches:
+            self.folder.append("samples.jsonl", [_with_logged(place | sample) for sample in batch])
+            for sample in batch if len(firsts) < _SHOWN_PROMPTS else ():
+                firsts.setdefault(sample.get("prompt"), sample)
         self.folder.append("metrics.jsonl", [line])
-        self._report.line(line, samples, has_eval=len(self._inputs.held_out) > 0)
+        self._report.line(line, [*firsts.values()], has_eval=len(self._inputs.held_out) > 0)
         self._trackers.log(line)
 
     def _can_give_up(self) -> bool:
@@ -301,12 +312,52 @@ class Run:
     def _on_signal(self, number: int, frame: object, in_setup: bool = False) -> None:
         """Give up the turn if it has not moved the weights yet; otherwise let it finish."""
         if number == self._signal == signal.SIGINT:
-            self._in_turn = False
+            self._in_turn, self._skips_save = False, True
             raise Interrupted(number)
         first, self._signal = self._signal is None, number
         # A repeated SIGTERM must not skip the save, and ranks stop together, in `check_signals`.
-        if first and self._alone and (in_setup or self._can_give_up()):
+        raises = first and self._alone and not guard.is_guarded(frame)
+        if raises and (in_setup or self._can_give_up()):
             raise Interrupted(number)
+
+    def _stopping_rewards(
+        self, arrived: Callable[[], int], stack: ExitStack
+    ) -> AbstractContextManager[None]:
+        """A reward may never return. So a signal to any rank raises inside it, on every rank."""
+        world, directory, watchdog = dict(vars(ranks.world)), os.getcwd(), ranks.world.watchdog
+        if watchdog:
+            watchdog.own_signal = arrived
+
+        def interruption() -> Interrupted | None:
+            number = self._signal or arrived() or (watchdog.signal if watchdog else 0)
+            stops = number and (self._skips_save or self._can_give_up())
+            return Interrupted(number) if stops else None
+
+        def abandon(error: BaseException) -> NoReturn:
+            """The main thread is stuck in a reward. Take its way out for it."""
+            stopped = isinstance(error, Interrupted)
+            message = "Interrupted." if stopped else f"error: {error}"
+            status = 128 + getattr(error, "signal", 0) if stopped else 2
+            try:
+                os.chdir(directory)
+                vars(ranks.world).update(world)
+                _use_device(self._inputs.compute.torch_device)
+                with suppress(Exception):  # another rank's reward has failed
+                    ranks.each(lambda: error)  # in place of its scores
+                self._leave(error, stack)
+                sys.stdout.flush()
+            finally:
+                if watchdog:
+                    watchdog.end(message, status)
+                notify(message)
+                os._exit(status)
+
+        return guard.stopped_by(interruption, abandon)
+
+    def _leave(self, error: BaseException, stack: ExitStack) -> None:
+        if ranks.all_stopped_by(error):
+            self._rescue()
+            ranks.first(stack.close)  # before another rank's exit ends this one
 
     def _rescue(self) -> None:
         if all(ranks.gather(self._can_give_up())):
@@ -317,6 +368,18 @@ class Run:
         if step := self._saver.saved_step:
             place = self.folder.flags["out_dir"] or self.folder.path
             notify(f"Step {step} is saved. To go on: --out-dir {place} --resume")
+
+
+def _use_device(device: torch.device) -> None:
+    """For this thread."""
+    if device.index is not None:
+        torch.cuda.set_device(device)
+
+
+def _with_logged(line: dict[str, Any]) -> dict[str, Any]:
+    """What a reward has logged goes under its own name, unless that is one of ours."""
+    plain = {key: key.replace("logged/", "", 1) for key in line}
+    return {key if plain[key] in line else plain[key]: value for key, value in line.items()}
 
 
 def _every(interval: int, step: int) -> bool:

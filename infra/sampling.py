@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
@@ -21,8 +22,9 @@ from infra.flags import Count, NonNegative, Size, note_if_set
 from infra.inputs import Setup
 from infra.run import Run
 from infra.scoring.reward_model import StepScorer
-from infra.scoring.reward_specs import is_server
-from infra.scoring.rewards import Rewards
+from infra.scoring.reward_specs import is_model
+from infra.scoring.rewards import Rewards, Scores
+from infra.scoring.waiting import Pending
 from infra.stats import Stats, phase
 from kernels.cpu_linear import thin_linears
 from model import Output, Transformer
@@ -66,9 +68,9 @@ class Sampler:
         if any("\\n" in text for text in self.sampling.stop):
             notify("--stop holds a backslash and an n. For a line break in bash, write $'\\n'.")
 
-        if not any(map(is_server, setup.reward_specs)):
-            why = "without a server in --reward"
-            note_if_set(setup.rewards, why, "reward_timeout", "reward_tries")
+        if all(map(is_model, setup.reward_specs)):
+            why = "without a function or a server in --reward"
+            note_if_set(setup.rewards, why, "reward_timeout", "reward_tries", "limit_functions")
 
         self._steps, self._rewards, setup.process_reward = None, None, process_reward
         if process_reward:
@@ -125,26 +127,25 @@ class Sampler:
 
         One to which no reward applies gets `unjudged`, or else NaN.
         """
-        group_size = len(responses) // len(examples)
-        each = [example for example in examples for _ in range(group_size)]
-        scores, parts = torch.full((len(responses),), torch.nan), {}
-        with phase("reward"):
-            if self._rewards is not None:
-                self._rewards.step = self.run.step
-                scored = self._rewards(each, responses)
-                scores, parts = scored.total, scored.parts
-        unscored = scores.isnan()
-        if unjudged is not None:
-            scores = scores.nan_to_num(unjudged)
-        stats.add(reward=scores[~scores.isnan()], unscored=unscored)
-        stats.add(**{f"reward/{name}": part[~part.isnan()] for name, part in parts.items()})
-        self._record(responses, scores, stats)
-        if not self.run.evaluating:
-            del stats.samples[self.args.log_samples :]
-            stats.add(kl=torch.empty(0))  # logged as null unless the script has a reference model
-            if scores.isnan().all():
-                notify(f"No reward applies to any response of a batch in step {self.run.step + 1}.")
-        return scores.to(responses[0].output.logp.device)
+        return self.collect(self._start(examples, responses, stats, unjudged))
+
+    def start_scoring(
+        self,
+        examples: list[Example],
+        responses: list[Response],
+        stats: Stats,
+        unjudged: float | None = None,
+    ) -> Tensor:
+        """`score`, but in training, servers and async functions go on working until `collect`.
+
+        Until then the global random generators are theirs. Reading the scores collects them too.
+        """
+        scores = self._start(examples, responses, stats, unjudged)
+        return self.collect(scores) if self.run.evaluating else scores
+
+    def collect(self, scores: Tensor) -> Tensor:
+        """Wait for the scores that were started."""
+        return scores.wait() if isinstance(scores, Pending) else scores
 
     def infer(self, model: Transformer, responses: Sequence[Response]) -> Output:
         """A model's output [n] for the responses, at --temperature and without gradient."""
@@ -167,6 +168,49 @@ class Sampler:
             steps.append((ends, logits.to(device)))
         return steps
 
+    def _start(
+        self,
+        examples: list[Example],
+        responses: list[Response],
+        stats: Stats,
+        unjudged: float | None,
+    ) -> Tensor:
+        scores = torch.full((len(responses),), torch.nan, device=responses[0].output.logp.device)
+        each = [example for example in examples for _ in range(len(responses) // len(examples))]
+
+        @contextmanager
+        def scoring() -> Iterator[bool]:
+            with ExitStack() as stack:
+                with phase("reward"):
+                    collect, waits = stack.enter_context(self._ask_rewards(each, responses))
+                yield waits
+                with phase("reward"):
+                    scored = collect()
+            scores.copy_(self._record(responses, scored, unjudged, stats))
+
+        self.run.pending.close()  # one batch at a time
+        if self.run.pending.enter_context(scoring()):
+            return Pending.of(scores, self.run.pending.close)
+        self.run.pending.close()
+        return scores
+
+    def _ask_rewards(
+        self, examples: list[Example], responses: list[Response]
+    ) -> AbstractContextManager[tuple[Callable[[], Scores], bool]]:
+        if self._rewards is None:
+            unscored = Scores(torch.full((len(responses),), torch.nan), {})
+            return nullcontext((lambda: unscored, False))
+        setup, args, self._rewards.step = self.inputs, self.run.args, self.run.step
+        epochs = setup.steps * setup.batch_size / max(1, len(setup.train))
+        if args.steps is None:  # the last batch may be short
+            epochs = args.epochs or 1
+        self._rewards.progress = {
+            "max_steps": setup.steps,
+            "epoch": epochs * self.run.step / max(1, setup.steps),
+            "num_train_epochs": math.ceil(epochs),
+        }
+        return self._rewards.scoring(self._rewards.completions(examples, responses))
+
     def _draw(
         self,
         policy: Transformer,
@@ -176,6 +220,7 @@ class Sampler:
         enough: int | None = None,
         begun: Sequence[Response] = (),
     ) -> list[Response]:
+        self.run.pending.close()  # which gives back the random generators
         generating = self._generate if ranks.world.mesh is None else self._generate_shares
         with phase("generate"):
             responses = generating(policy, prompts, group_size, sampling, enough, begun)
@@ -187,26 +232,41 @@ class Sampler:
             )
         return responses
 
-    def _record(self, responses: list[Response], scores: Tensor, stats: Stats) -> None:
-        tokenizer = self.tokenizer
+    def _record(
+        self, responses: list[Response], scored: Scores, unjudged: float | None, stats: Stats
+    ) -> Tensor:
+        scores = scored.total if unjudged is None else scored.total.nan_to_num(unjudged)
+        stats.add(reward=scores[~scores.isnan()], unscored=scored.total.isnan())
+        stats.add(**{f"reward/{name}": part[~part.isnan()] for name, part in scored.parts.items()})
+        for name, value in scored.metrics:
+            stats.add(**{f"logged/{name}": value})
         stats.count_tokens(responses)
         stats.add(
             entropy=torch.cat([r.output.entropy for r in responses]),
             response_len=torch.tensor([r.length for r in responses]),
             cut_off=torch.tensor([not r.stopped for r in responses]),
         )
+        if self.run.evaluating:  # which logs every sample
+            stats.set_samples_aside(self.run.folder.path)
+        else:
+            responses = responses[: max(0, self.args.log_samples - len(stats.samples))]
+            stats.add(kl=torch.empty(0))  # logged as null unless the script has a reference model
+            if scores.isnan().all():
+                notify(f"No reward applies to any response of a batch in step {self.run.step + 1}.")
         stats.samples += [
             {
-                "prompt": tokenizer.decode(r.prompt, skip_special=False),
-                "response": tokenizer.decode(r.response),
-                "reward": None if score.isnan() else score.item(),
+                "prompt": self.tokenizer.decode(r.prompt, skip_special=False),
+                "response": self.tokenizer.decode(r.response),
+                "reward": None if math.isnan(score) else score,
                 "prompt_ids": r.prompt,
                 "response_ids": r.response,
                 "logprobs": r.output.logp.tolist(),
             }
             | ({} if r.trained is None else {"trained": r.trained})
-            for r, score in zip(responses, scores, strict=True)
+            | {f"logged/{name}": values[i] for name, values in scored.extras.items()}
+            for i, (r, score) in enumerate(zip(responses, scores.tolist(), strict=False))
         ]
+        return scores
 
     def _generate(
         self,

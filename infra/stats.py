@@ -1,14 +1,18 @@
 """What one step or evaluation measured: means of its numbers, time per phase, and memory."""
 
+import json
 import math
 import sys
+import tempfile
 import time
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from fractions import Fraction
 from itertools import groupby
-from typing import Any
+from pathlib import Path
+from typing import IO, Any
 
 import torch
 from torch import Tensor
@@ -38,6 +42,7 @@ class Stats:
         self._unread: dict[torch.device, list[tuple[str, Tensor]]] = defaultdict(list)
         self.tokens = 0
         self.samples: list[dict[str, Any]] = []  # lines for samples.jsonl
+        self._aside: IO[str] | None = None  # earlier ones
 
     def add(self, **values: Tensor | float) -> None:
         for name, value in values.items():
@@ -70,6 +75,22 @@ class Stats:
         parts = [part for sample in samples for part in sample.parts]
         self.tokens += sum(len(prompt) for prompt, _ in groupby(p.prompt for p in parts))
         self.tokens += sum(len(part.response) for part in parts)
+
+    def set_samples_aside(self, folder: Path) -> None:
+        """Move them to a nameless file. The log gets none before the turn has ended well."""
+        if self.samples and ranks.world.rank == 0:
+            if self._aside is None:
+                self._aside = tempfile.TemporaryFile("w+", dir=folder)  # noqa: SIM115
+                weakref.finalize(self, self._aside.close)
+            print(json.dumps(self.samples), file=self._aside, flush=True)
+        self.samples = []
+
+    def sample_batches(self) -> Iterator[list[dict[str, Any]]]:
+        """Those that were set aside, and then the rest."""
+        if self._aside:
+            self._aside.seek(0)
+            yield from map(json.loads, self._aside)
+        yield self.samples
 
     def merge_ranks(self) -> None:
         """Take in the other ranks' numbers. What all of them added alike keeps its mean."""

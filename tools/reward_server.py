@@ -7,8 +7,9 @@ An example, not a public service: no authentication, and one request at a time, 
 need not be thread-safe.
 """
 
-import contextlib
 import json
+import os
+import signal
 import sys
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -119,14 +120,19 @@ def make_server(args: Args) -> HTTPServer:
 
 def main(args: Args) -> None:
     config.checked(config.flatten(args), config.flag_types(Args))
-    with make_server(args) as server, contextlib.suppress(KeyboardInterrupt):
+    with make_server(args) as server:
         print(f"Serving rewards at http://{args.host}:{server.server_port}", flush=True)
         server.serve_forever()
 
 
 if __name__ == "__main__":
+    # Not as an exception, which a function's bare `except:` would turn into a score.
+    signal.signal(signal.SIGINT, lambda *_: os._exit(0))
+    given = any(word.replace("_", "-").startswith("--reward-timeout") for word in sys.argv)
+    default = Args(rewards=RewardArgs(limit_functions=given or None))
     try:
-        main(tyro.cli(Args, description=__doc__, config=(tyro.conf.OmitArgPrefixes,)))
+        flat = (tyro.conf.OmitArgPrefixes,)
+        main(tyro.cli(Args, default=default, description=__doc__, config=flat))
     except UsageError as error:
         notify(f"error: {error}")
         sys.exit(2)

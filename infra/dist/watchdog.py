@@ -33,16 +33,19 @@ class Watchdog:
     def __init__(self, store: Store) -> None:
         self._store, self._done, self._ending = store, threading.Event(), threading.Lock()
         self.clean_up: Callable[[], object] = lambda: None  # since `end` runs no exit handlers
+        self.own_signal: Callable[[], int] = lambda: 0
+        self.signal = 0  # that any rank has had, for one that hangs while the others wait for it
         self._group = torch.distributed.new_group(backend="gloo", timeout=_SILENCE)
         self._thread = threading.Thread(target=self._watch, daemon=True)
         self._thread.start()
 
     def _watch(self) -> None:
-        all_done = torch.zeros(1)
+        busy = 1
         try:
-            while not all_done:
-                all_done.fill_(self._done.wait(_BEAT_SECONDS))
-                torch.distributed.all_reduce(all_done, torch.distributed.ReduceOp.MIN, self._group)
+            while busy:
+                news = torch.tensor([int(not self._done.wait(_BEAT_SECONDS)), self.own_signal()])
+                torch.distributed.all_reduce(news, torch.distributed.ReduceOp.MAX, self._group)
+                busy, self.signal = news.tolist()
         except RuntimeError:
             self.end(_LOST, 1)
 

@@ -32,6 +32,7 @@ _MAY_CHANGE = {
     *("steps", "epochs", "out_dir", "resume", "config", "upload_to", "cache_dir"),
     *("save_every", "save_minutes", "keep", "export_every", "eval_every", "log_samples"),
     *("tracker", "run_name", "profile", "reward_timeout", "reward_tries", "export_dtype"),
+    "limit_functions",
     *("device", "kernels", "compile", "micro_batch_tokens", "rollout_batch_size"),
     *("precompute_ref", "activation_checkpointing", "offload", "optimizer_in_backward"),
     *("replicate", "tp", "sequence_parallel"),

@@ -60,6 +60,15 @@ class Sampler(sampling.Sampler):
     ) -> Tensor:
         return super().score(examples, responses, stats, self._unjudged)
 
+    def start_scoring(
+        self,
+        examples: list[Example],
+        responses: list[Response],
+        stats: Stats,
+        unjudged: float | None = None,
+    ) -> Tensor:
+        return self.score(examples, responses, stats)  # which a subclass may have changed
+
     def _answer(
         self, policy: Transformer, examples: list[Example], group_size: int, stats: Stats
     ) -> _Scored:

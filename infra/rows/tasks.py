@@ -102,7 +102,7 @@ def import_file(path: str) -> ModuleType:
 def import_module(name: str, file: Path | None = None) -> ModuleType:
     """Import code of the user's, which may fail or exit."""
     try:
-        with settings_kept():
+        with settings_kept(), torch.random.fork_rng(devices=[]):
             return importlib.import_module(name)
     except (Exception, SystemExit) as error:
         cause = describe(error, file or "")

@@ -11,11 +11,11 @@ from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
-from infra.errors import UsageError, notify_from_rank
+from infra.errors import UsageError
 from infra.scoring.reward_function import Completion, checked
-from infra.storage.urls import redact
+from infra.scoring.waiting import pause_after
+from infra.storage.urls import HIDDEN, redact
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 8.0  # seconds between tries; the pause doubles
 _MAX_REPLY_BYTES = 64 << 20
 
 
@@ -29,9 +29,10 @@ class RewardClient:
                 raise ValueError("no host")
             port = parts.port or kind.default_port
             self._connection = kind(parts.hostname, port, timeout=self._timeout)
-        except (ValueError, HTTPException) as error:
+        except (ValueError, HTTPException):  # whose own words may quote half a password
             raise UsageError(
-                f"--reward: a server's URL is malformed ({error}); write http://HOST:PORT/PATH"
+                f"--reward {redact(url, HIDDEN)} is malformed; write http://HOST:PORT/PATH, "
+                "and in a password %2F for /, %23 for # and %3F for ?"
             ) from None
         self._name = redact(url)
         self._path = quote(parts.path or "/", "%/:@!$&'()*+,;=")
@@ -50,18 +51,14 @@ class RewardClient:
             ],
             "response": [c.text for c in completions],
         }
-        body, pause = json.dumps(request).encode(), _FIRST_PAUSE
+        body = json.dumps(request).encode()
         for attempt in range(1, self._tries + 1):
             try:
                 return _scores(*self._post(body), completions)
             except (OSError, HTTPException, ValueError) as error:
                 cause = str(error) or type(error).__name__
             if attempt < self._tries:
-                notify_from_rank(
-                    f"reward server {self._name}, try {attempt} of {self._tries}: {cause}"
-                )
-                time.sleep(pause)
-                pause = min(2 * pause, _LONGEST_PAUSE)
+                pause_after(attempt, self._tries, f"reward server {self._name}", cause)
         raise UsageError(
             f"reward server {self._name} failed on try {self._tries} of {self._tries}: {cause}; "
             "check the server, or raise --reward-timeout or --reward-tries"
@@ -73,6 +70,7 @@ class RewardClient:
             connection.connect()
             # A socket's own time-out starts anew with every byte, so a trickle would never end.
             timer = threading.Timer(deadline - time.monotonic(), _hang_up, [connection.sock])
+            timer.daemon = True  # as this thread may be, when a run is interrupted
             timer.start()
             try:
                 connection.request("POST", self._path, body, self._headers)

@@ -1,15 +1,16 @@
 """Call Python reward functions in TRL's convention, and check what any reward returns."""
 
-import asyncio
-import atexit
 import copy
-import functools
 import inspect
+import json
+import os
 import reprlib
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
+from functools import partial
 from numbers import Real
 from types import SimpleNamespace
 from typing import Any, cast
@@ -17,11 +18,13 @@ from typing import Any, cast
 import torch
 
 from data import Sample
-from infra.errors import UsageError
-from infra.rows.tasks import describe
+from infra.errors import UsageError, notify_from_rank
+from infra.rows.tasks import describe, settings_kept
+from infra.scoring import verl_form
+from infra.scoring.guard import TimeLimit, guarded
+from infra.scoring.waiting import awaited, in_background, pause_after
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
-_FAILURES = (Exception, SystemExit)  # exit() in a checker must not pass for a finished run
 
 
 @dataclass(frozen=True)
@@ -64,11 +67,47 @@ def checked(values: object, completions: Sequence[Completion]) -> list[float | N
     return scores
 
 
+@dataclass
+class Outcome:
+    """A reward's scores, and what it has logged."""
+
+    scores: list[float | None] = field(default_factory=list)
+    extras: list[dict[str, Any]] = field(default_factory=list)  # per response
+    metrics: list[tuple[str, float]] = field(default_factory=list)
+
+
+Started = Outcome | Callable[[], Outcome]  # finished, or the work that is left
+
+
+class _Try:
+    """One call of a function. What it logs counts only if it succeeds."""
+
+    def __init__(self) -> None:
+        self.result: Any = None  # what it returned, perhaps to be awaited, or what it raised
+        self.extras: dict[str, list[Any]] = defaultdict(list)
+        self.metrics: list[tuple[str, float]] = []
+
+    def log_metric(self, name: str, value: float) -> None:
+        self.metrics.append((str(name), float(value)))
+
+    def log_extra(self, column: str, values: Iterable[Any]) -> None:
+        text = json.dumps([*values], default=lambda x: getattr(x, "tolist", x.__str__)())
+        self.extras[str(column)] += json.loads(text, parse_constant=lambda _: None)  # of a NaN
+
+
 class RewardFunction:
     """A user's function, sync or async. `call_functions` runs it."""
 
-    def __init__(self, spec: str, function: Callable[..., Any], file: str) -> None:
+    def __init__(
+        self,
+        spec: str,
+        function: Callable[..., Any],
+        file: str,
+        tries: int = 1,
+        timeout: float | None = None,
+    ) -> None:
         self.spec, self._function, self._file = spec, function, file
+        self._tries, self._timeout = tries, timeout
         try:
             parameters = inspect.signature(function).parameters.values()
         except ValueError as error:
@@ -79,16 +118,23 @@ class RewardFunction:
         self._named = {p.name for p in named}
         self._required = [p.name for p in named if p.default is p.empty]
         self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self._one_by_one = "solution_str" in self._named and "completions" not in self._named
+        if self._one_by_one and self._takes_all:
+            self._named, self._takes_all = self._named.union(verl_form.NAMES), False
         self._columns: set[str] = set()  # of checked rows: a batch of mixed data may lack some
+        self._misfits: set[str] = set()  # logged columns that have had their note
 
     def check(self, completion: Completion) -> None:
         """Refuse a row that lacks a column which the function requires."""
-        self._require(self._arguments([completion], 0, completion.row), completion)
-        self._columns |= completion.row.keys()
+        self.expect([completion])
+        self._arguments([completion], {}, _Try())
 
     def expect(self, batch: Sequence[Completion]) -> None:
         """Pass the columns of all these rows, also in a call that gets only some of them."""
-        self._columns.update(*(completion.row for completion in batch))
+        self._columns.update(*map(self._row, batch))
+
+    def _row(self, c: Completion) -> dict[str, Any]:
+        return verl_form.columns(c.row, c.text) if self._one_by_one else c.row
 
     def _require(self, arguments: Collection[str], completion: Completion) -> None:
         if missing := [name for name in self._required if name not in arguments]:
@@ -99,17 +145,18 @@ class RewardFunction:
             )
 
     def _arguments(
-        self, completions: Sequence[Completion], step: int, columns: Iterable[str]
+        self, completions: Sequence[Completion], state: dict[str, Any], logs: _Try
     ) -> dict[str, Any]:
         """Fresh copies of what the signature accepts, so that the function may change them."""
+        rows = [self._row(completion) for completion in completions]
 
         def column(name: str) -> list[Any]:
-            return [copy.deepcopy(c.row.get(name)) for c in completions]
+            return [copy.deepcopy(row.get(name)) for row in rows]
 
         def accepts(name: str) -> bool:  # TRL keeps two columns out of **kwargs
             return name in self._named or self._takes_all and name not in ("prompt", "completion")
 
-        arguments: dict[str, Any] = {name: column(name) for name in columns if accepts(name)}
+        arguments: dict[str, Any] = {k: column(k) for k in sorted(self._columns) if accepts(k)}
         arguments["prompts"] = column("prompt")
         arguments["completions"] = [
             c.text if isinstance(prompt, str) else [{"role": "assistant", "content": c.text}]
@@ -117,73 +164,114 @@ class RewardFunction:
         ]
         if ids := [list(c.sample.response) for c in completions if c.sample]:
             arguments["completion_ids"] = ids
-        arguments["trainer_state"] = SimpleNamespace(global_step=step)
-        arguments["log_extra"] = arguments["log_metric"] = lambda *args, **kwargs: None
+        arguments["trainer_state"] = SimpleNamespace(**state)
+        arguments["log_extra"], arguments["log_metric"] = logs.log_extra, logs.log_metric
+        self._require(arguments, completions[0])
         return {name: value for name, value in arguments.items() if accepts(name)}
 
-    def _start(self, batch: Sequence[Completion], step: int, only: Completion | None = None) -> Any:
-        """What the function returns, perhaps to be awaited, or the exception that it raises."""
-        columns = sorted(self._columns.union(*(c.row for c in batch)))
-        arguments = self._arguments([only] if only else batch, step, columns)
-        self._require(arguments, batch[0])
-        try:
+    def start(self, batch: Sequence[Completion], state: dict[str, Any]) -> Started:
+        """A plain function's outcome, or for an async one the rest of the work, for any thread."""
+        self.expect(batch)
+        first = self._begin(batch, state)
+        finish = partial(self._finish, first, batch, state)
+        return finish if inspect.isawaitable(first.result) else finish()
+
+    def _begin(self, batch: Sequence[Completion], state: dict[str, Any]) -> _Try:
+        attempt, process = _Try(), os.getpid()
+        arguments = self._arguments(batch, state, attempt)
+
+        def call() -> Any:
+            if self._one_by_one:
+                logs = attempt.log_extra, attempt.log_metric
+                return verl_form.call(self._function, arguments, *logs)
             result = self._function(**arguments)
             return list(result) if isinstance(result, Iterator) else result
-        except _FAILURES as error:
-            return error
 
-    def _finish(self, result: Any, batch: Sequence[Completion], step: int) -> list[float | None]:
-        if isinstance(result, BaseException):
-            place = f"a batch of {len(batch)} samples"
-            for i, completion in enumerate(batch):
-                [alone] = _settle([self._start(batch, step, only=completion)])
-                # Another error may only mean that the function needs a whole group.
-                if isinstance(alone, type(result)) and _origin(alone) == _origin(result):
-                    place = f"sample {i} ({completion})"
-                    break
-            raise UsageError(
-                f"reward {self.spec} failed on {place}: {describe(result, self._file)}"
-            ) from result
         try:
-            return checked(result, batch)
+            with settings_kept():
+                attempt.result = guarded(call, self._timeout, f"reward {self.spec}")
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # exit() in a checker must not pass for a finished run
+            if os.getpid() != process:  # nor may a child of os.fork() go on as a second run
+                os._exit(int(getattr(error, "code", 1) not in (0, None)))
+            attempt.result = error
+        return attempt
+
+    def _failure(self, attempt: _Try) -> BaseException | None:
+        """Wait for a try to end."""
+        if inspect.isawaitable(attempt.result):
+            attempt.result = awaited(attempt.result, self._timeout)
+        if isinstance(attempt.result, UsageError):  # which no other try would mend
+            raise UsageError(f"reward {self.spec}: {attempt.result}") from attempt.result
+        return attempt.result if isinstance(attempt.result, BaseException) else None
+
+    def _finish(self, attempt: _Try, batch: Sequence[Completion], state: dict[str, Any]) -> Outcome:
+        number = 1
+        while (error := self._failure(attempt)) is not None:
+            cause = describe(error, self._file)
+            if number == self._tries:
+                place = _blame(batch, error, lambda part: self._failure(self._begin(part, state)))
+                raise UsageError(f"reward {self.spec} failed on {place}: {cause}") from error
+            pause_after(number, self._tries, f"reward {self.spec}", cause)
+            attempt, number = self._begin(batch, state), number + 1
+        try:
+            scores = checked(attempt.result, batch)
         except ValueError as error:
             raise UsageError(
                 f"reward {self.spec} returned {error}; return a number for each response, "
                 "or None where the reward does not apply"
             ) from None
+        return Outcome(scores, self._per_response(attempt.extras, len(batch)), attempt.metrics)
+
+    def _per_response(self, columns: dict[str, list[Any]], size: int) -> list[dict[str, Any]]:
+        fitting = {name: values for name, values in columns.items() if len(values) == size}
+        for name in columns.keys() - fitting.keys() - self._misfits:
+            self._misfits.add(name)
+            notify_from_rank(
+                f"Warning: reward {self.spec} gave log_extra {len(columns[name])} values of "
+                f"{name!r} for {size} responses. Such a column is left out of the samples."
+            )
+        return [{name: values[i] for name, values in fitting.items()} for i in range(size)]
 
 
 def call_functions(
     functions: Sequence[RewardFunction], completions: Sequence[Completion], step: int
 ) -> list[list[float | None]]:
     """Each function's scores. The sync ones run in turn, then the async ones all at once."""
-    results = _settle([function._start(completions, step) for function in functions])
-    return [f._finish(r, completions, step) for f, r in zip(functions, results, strict=True)]
+    started = [function.start(completions, {"global_step": step}) for function in functions]
+    return [wait().scores for wait in [*map(under_way, started)]]
 
 
-def _origin(error: BaseException) -> tuple[str, int | None]:
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    return frame.filename, frame.lineno
+def under_way(work: Started) -> Callable[[], Outcome]:
+    """Go on with it in another thread. Start all functions first: forks and threads do not mix."""
+    return in_background(work) if callable(work) else lambda: work
 
 
-def _settle(results: list[Any]) -> list[Any]:
-    """Replace each awaitable with its value or its exception."""
+def _blame(
+    batch: Sequence[Completion],
+    error: BaseException,
+    failure_of: Callable[[Sequence[Completion]], BaseException | None],
+) -> str:
+    """Where the error comes from, found by halving the batch."""
 
-    async def settle(result: Any) -> Any:
-        try:
-            return await result if inspect.isawaitable(result) else result
-        except _FAILURES as error:
-            return error
+    def fails(start: int, stop: int) -> bool:
+        # Another error may only mean that the function needs a whole group.
+        other = failure_of(batch[start:stop])
+        return other is not None and _origin(other) == _origin(error)
 
-    async def settle_all() -> list[Any]:
-        return await asyncio.gather(*map(settle, results))
+    start, stop, seen = 0, len(batch), True
+    while stop - start > 1:
+        middle = (start + stop) // 2
+        seen = fails(start, middle)
+        start, stop = (start, middle) if seen else (middle, stop)
+    if not seen and not fails(start, stop):
+        return f"a batch of {len(batch)} samples"
+    widespread = start == 0 and len(batch) > 1 and fails(len(batch) - 1, len(batch))
+    return f"sample {start} ({batch[start]})" + ", and perhaps on all" * widespread
 
-    return _runner().run(settle_all()) if any(map(inspect.isawaitable, results)) else results
 
-
-@functools.cache
-def _runner() -> asyncio.Runner:
-    """One event loop for the run: clients and semaphores stay bound to the first that they meet."""
-    runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
-    atexit.register(runner.close)
-    return runner
+def _origin(error: BaseException) -> tuple[object, ...]:
+    """Its type, and the line that raised it. A time limit strikes anywhere."""
+    frames = [] if isinstance(error, TimeLimit) else traceback.extract_tb(error.__traceback__)
+    return type(error), *((frame.filename, frame.lineno) for frame in frames[-1:])

@@ -1,8 +1,11 @@
 """What a word of `--reward` names: a server, a function, or else a model."""
 
+import re
+from pathlib import Path
 from types import ModuleType
 
-from infra.rows.tasks import find_task
+from infra.errors import UsageError
+from infra.rows.tasks import builtin_tasks, find_task, import_module
 
 
 def is_server(spec: str) -> bool:
@@ -10,12 +13,24 @@ def is_server(spec: str) -> bool:
 
 
 def find_function(spec: str) -> tuple[str, ModuleType, str] | None:
-    """For `task`, `file.py` or either with `:function`: that source, its module, and the name."""
-    if not is_server(spec):
-        for source, _, name in [(spec, "", "reward"), spec.rpartition(":")]:
-            if module := find_task(source):
-                return source, module, name
-    return None
+    """For a task, a file or `module:function`: that source, its module, and the function's name."""
+    if is_server(spec):
+        return None
+    if module := find_task(spec):
+        only_verls = hasattr(module, "compute_score") and not hasattr(module, "reward")
+        return spec, module, "compute_score" if only_verls else "reward"
+    source, _, name = spec.rpartition(":")
+    if module := find_task(source):
+        return source, module, name
+    if not re.fullmatch(r"\w+(\.\w+)*:\w+", spec) or Path(spec).is_dir():
+        return None
+    try:
+        return source, import_module(source), name
+    except UsageError as error:
+        raise UsageError(
+            f"--reward {spec}: {error}; before the colon, give an installed module, a .py file "
+            f"or a built-in task ({', '.join(builtin_tasks())})"
+        ) from error
 
 
 def is_model(spec: str) -> bool:

@@ -77,13 +77,18 @@ def test_a_task_in_the_rewards_prepares_the_rows_wherever_it_stands(tiny_lm, tmp
         ("grpo", "--clip 0.1 --minibatch-size 4", ["--clip"]),
         ("grpo", "--clip 0.1 --minibatch-size 2", []),
         ("grpo", "--clip 0.1 --update-epochs 2", []),
-        ("grpo", "--reward-timeout 5 --reward-tries 2", ["--reward-timeout", "--reward-tries"]),
+        ("grpo", "--reward-timeout 5 --reward-tries 2", []),
+        (
+            "grpo",
+            "--reward-timeout 5 --reward-tries 2 --reward {}",
+            ["--reward-timeout", "--reward-tries"],
+        ),
         ("ppo", "--value-clip 1 --minibatch-size 2 --update-epochs 1", ["--value-clip"]),
         ("ppo", "--step-separator ;", ["--step-separator"]),
     ],
 )
-def test_a_flag_that_cannot_act_is_named_once(script, options, unused, train, capsys):
-    train(script, "run", f"--steps 1 {options}")
+def test_a_flag_that_cannot_act_is_named_once(script, options, unused, train, tiny_rm, capsys):
+    train(script, "run", f"--steps 1 {options.format(tiny_rm)}")
     assert re.findall(r"(\S+) has no effect", capsys.readouterr().err) == unused
 
 

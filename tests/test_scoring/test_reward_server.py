@@ -17,7 +17,7 @@ from tiny import IM_END, make_model
 from data import Example, Sample
 from infra.accel.compute import Compute
 from infra.errors import UsageError
-from infra.scoring import reward_client
+from infra.scoring import waiting
 from infra.scoring.rewards import RewardArgs, Rewards
 from infra.text.tokenizer import load_tokenizer
 from tools import reward_server
@@ -36,8 +36,7 @@ def judge(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def pauses(monkeypatch):
     pauses = []
-    clock = SimpleNamespace(sleep=pauses.append, monotonic=time.monotonic)
-    monkeypatch.setattr(reward_client, "time", clock)
+    monkeypatch.setattr(waiting, "time", SimpleNamespace(sleep=pauses.append))
     return pauses
 
 
@@ -204,6 +203,22 @@ def test_a_port_in_use_is_refused(example):
 def test_a_flag_out_of_range_is_refused():
     with pytest.raises(UsageError, match="--port"):
         reward_server.main(Args(port=70000, rewards=RewardArgs(("gsm8k",))))
+
+
+def test_ctrl_c_inside_a_bare_except_ends_the_command_and_gives_no_score(ask, tmp_path):
+    (tmp_path / "deaf.py").write_text(
+        "import signal\n\ndef reward(prompts):\n"
+        "    try:\n        if prompts == ['stop']: signal.raise_signal(signal.SIGINT)\n"
+        "    except: pass\n    return [0] * len(prompts)"
+    )
+    command = [sys.executable, reward_server.__file__, "--reward", "deaf.py", "--port", "0"]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            with pytest.raises(UsageError, match="closed connection|reset"):
+                ask(process.stdout.readline().split()[-1], [{"prompt": "stop"}], reward_tries=1)
+            assert process.wait(60) == 0
+        finally:
+            process.kill()
 
 
 def test_the_command_prints_a_loopback_url_and_serves_it(ask, tmp_path):

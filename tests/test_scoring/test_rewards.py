@@ -14,7 +14,7 @@ from data import Example, Sample
 from infra.accel.compute import Compute
 from infra.errors import UsageError
 from infra.hf.export import export
-from infra.hf.weights import load_scalar
+from infra.hf.weights import load_lm, load_scalar
 from infra.scoring import reward_model
 from infra.scoring.reward_model import StepScorer
 from infra.scoring.rewards import RewardArgs, Rewards
@@ -65,7 +65,7 @@ def define(tmp_path, tokenizer):
         file = tmp_path / "mine.py"
         file.write_text(textwrap.dedent(source).lstrip())
         specs = tuple(f"{file}:{name}" for name in names) or (str(file),)
-        return Rewards(RewardArgs(specs, weights), tokenizer, CPU)
+        return Rewards(RewardArgs(specs, weights, reward_tries=1), tokenizer, CPU)
 
     return define
 
@@ -386,6 +386,17 @@ def test_our_own_export_still_reads_the_sampled_ids_of_a_chat(tmp_path, judge, t
         edit_json(tmp_path / "config.json", drop=["transformers_version"])
     expected = [logits(judge, s.prompt + s.response)[-1] for s in SAMPLES]
     same(score(tmp_path, tokenizer, SAMPLES, CHAT), expected)
+
+
+def test_a_model_that_transformers_made_from_our_export_is_an_outside_one(
+    tmp_path, policy, tokenizer
+):
+    export(load_lm(str(policy), CPU, False), str(policy), tokenizer, tmp_path / "sft")
+    head = transformers.AutoModelForSequenceClassification
+    head.from_pretrained(tmp_path / "sft", num_labels=1).save_pretrained(tmp_path / "rm")
+    transformers.AutoTokenizer.from_pretrained(tmp_path / "sft").save_pretrained(tmp_path / "rm")
+    actual = score(tmp_path / "rm", tokenizer, [Sample([1], [*b"ok", IM_END])], CHAT)
+    same(actual, [by_transformers(tmp_path / "rm", [*CHAT, said("ok")])])
 
 
 def test_a_string_is_a_chat_for_the_model_if_it_was_for_the_policy(foreign, policy, tokenizer):

@@ -31,7 +31,7 @@ SWITCHES = {
 }
 ELSEWHERE = {
     *("config", "out_dir", "resume", "upload_to"),  # read before there is an Args, or by name
-    *("reward_timeout", "reward_tries", "sequence_parallel"),  # need a server, or ranks
+    "sequence_parallel",  # needs ranks
 }
 
 

@@ -1,6 +1,7 @@
 """A checkpoint on disk: tensors through torch.distributed.checkpoint, the rest in state.json."""
 
 import errno
+import io
 import json
 import pickle
 import shutil
@@ -8,10 +9,12 @@ import warnings
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from infra.dist import ranks
 from infra.errors import UsageError
+from infra.storage.progress import progress
 
 FORMAT_VERSION = 1
 STATE_FILE = "state.json"
@@ -27,6 +30,14 @@ class NotWritten(UsageError):
             f"{what}. Earlier checkpoints are whole; {fix}, and run again with --resume"
         )
         self.what = what
+
+
+class Damaged(UsageError):
+    """A checkpoint cannot be loaded."""
+
+    def __init__(self, folder: Path, error: BaseException, file: str = "") -> None:
+        self.what = f"{folder} cannot be loaded ({file and f'{file} is damaged: '}{_cause(error)})"
+        super().__init__(f"{self.what}; move it away to resume from the checkpoint before it")
 
 
 def save(folder: Path, tensors: dict[str, Tensor], state: dict[str, Any]) -> None:
@@ -67,8 +78,10 @@ def read_state(folder: Path) -> dict[str, Any]:
     try:
         state = json.loads((folder / STATE_FILE).read_text())
         newer = state["format_version"] > FORMAT_VERSION
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise _damaged(folder, error) from error
+    except OSError as error:
+        raise Damaged(folder, error) from error
+    except (ValueError, KeyError, TypeError) as error:
+        raise Damaged(folder, error, STATE_FILE) from error
     if newer:
         version = state["format_version"]
         raise UsageError(f"{folder} has format {version}, from a newer plainrlhf; upgrade")
@@ -76,27 +89,43 @@ def read_state(folder: Path) -> dict[str, Any]:
 
 
 def load_into(folder: Path, tensors: dict[str, Tensor]) -> None:
-    """A rank reads its own parts of sharded tensors, however they were cut when written."""
+    """A rank reads and checks its own parts of sharded tensors, however they were cut."""
     import torch.distributed.checkpoint as dcp
 
     from infra.record.checkpoint_parts import LoadPlanner
 
-    class Reader(dcp.FileSystemReader):
-        def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
-            with (folder / ".metadata").open("rb") as file:
-                return _IndexUnpickler(file).load()
-
+    reader = _reader(folder)
     try:
-        reader = Reader(folder)
-        reader.read_metadata()  # dcp.load would log this failure with a traceback
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is")
             dcp.load(tensors, storage_reader=reader, planner=LoadPlanner(), no_dist=True)
-    except (Exception, dcp.CheckpointException) as error:  # a broken pickle can raise anything
-        raise _damaged(folder, error) from error
+    except (Exception, dcp.CheckpointException) as error:
+        raise Damaged(folder, error) from error
 
 
-class _IndexUnpickler(pickle.Unpickler):
+def verify(folder: Path) -> None:
+    """Raise `Damaged` unless every tensor can be loaded. Holds one part at a time."""
+    reader = _reader(folder)
+    try:
+        for part in progress(f"Checking {folder.name}", reader.read_metadata().storage_data):
+            torch.load(reader.checked(part), "cpu", weights_only=True)
+    except Exception as error:
+        raise Damaged(folder, error) from error
+
+
+def _reader(folder: Path) -> Any:
+    from infra.record.checkpoint_reader import Reader
+
+    try:
+        index = _IndexUnpickler(io.BytesIO((folder / ".metadata").read_bytes())).load()
+        return Reader(folder, index)
+    except OSError as error:
+        raise Damaged(folder, error) from error
+    except Exception as error:  # a broken pickle can raise anything
+        raise Damaged(folder, error, ".metadata") from error
+
+
+class _IndexUnpickler(pickle._Unpickler):  # a flipped bit makes the C one fill gigabytes
     """torch keeps a checkpoint's index as a pickle. Allow only what describes plain tensors."""
 
     _ALLOWED = {
@@ -133,10 +162,3 @@ def _unwrapped(error: BaseException) -> BaseException:
 def _cause(error: BaseException) -> str:
     error = _unwrapped(error)
     return str(error).strip().partition("\n")[0] or type(error).__name__
-
-
-def _damaged(folder: Path, error: BaseException) -> UsageError:
-    return UsageError(
-        f"{folder} cannot be loaded ({_cause(error)}); "
-        "move it away to resume from the checkpoint before it"
-    )

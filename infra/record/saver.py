@@ -4,12 +4,13 @@ import shutil
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from infra.dist import ranks, rng
 from infra.errors import UsageError, notify, require
-from infra.record import checkpoint
+from infra.record import checkpoint, recovery
 from infra.record.early_stopping import EarlyStopping
 from infra.record.run_folder import RunFolder
 from infra.record.run_layout import step_name
@@ -58,7 +59,9 @@ class Saver:
         p.generators = rng.get_state()
         ranks.require_same(self.fingerprints, "give all nodes the same files")
         if newest is not None:
-            json = checkpoint.read_state(newest)
+            json: dict[str, Any] = {}
+            load = partial(recovery.load, newest, self.folder.remote)
+            load(lambda: json.update(recovery.read_run_state(newest)))
             self._check_inputs(newest, json)
             p.step, p.evaluated = json["progress"]["step"], json["progress"]["evaluated"]
             p.generators, sizes = json["rng"], json["log_sizes"]
@@ -67,7 +70,7 @@ class Saver:
             for what, step in (newest, p.step), (f"final/, of step {unsaved},", unsaved):
                 fits = step <= total_steps
                 require(fits, f"{what} is past the end of the run; raise --steps or --epochs")
-            ranks.each(lambda: self.state.load(newest, json))
+            load(lambda: self.state.load(newest, json))
             self.loader.load_state_dict(json["loader"])
             notify(f"Resuming from {newest}.")
         self.saved_step, self.saved_at = p.step, time.monotonic()

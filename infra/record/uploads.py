@@ -89,6 +89,19 @@ class Remote:
                     self._get_folder(f"best/{name}")
                 self._get_folder(f"checkpoints/{newest[0]}")
 
+    def checkpoints(self) -> list[str]:
+        """The names of those that were sent to their end, oldest first."""
+        return self._steps("checkpoints")
+
+    def fetch(self, name: str, target: Path) -> None:
+        """Copy one of the run's folders to a place of one's choice."""
+        with self._explained():
+            for path in self.fs.find(f"{self.root}/{name}"):
+                file = target / path.rpartition(f"/{name}/")[2]
+                if ".." not in file.relative_to(target).parts:  # a store allows any key
+                    file.parent.mkdir(parents=True, exist_ok=True)
+                    urls.download(self.fs, path, file)
+
     def final_marks(self) -> list[str]:
         """The name of the step of final/, if that step's checkpoint has failed."""
         return self._steps("final", whole=False)
@@ -147,11 +160,7 @@ class Remote:
 
     def _get_folder(self, name: str) -> None:
         with atomic.replacing(self.folder / name) as scratch:
-            for path in self.fs.find(f"{self.root}/{name}"):
-                file = scratch / path.rpartition(f"/{name}/")[2]
-                if ".." not in file.relative_to(scratch).parts:  # a store allows any key
-                    file.parent.mkdir(parents=True, exist_ok=True)
-                    urls.download(self.fs, path, file)
+            self.fetch(name, scratch)
         self._sent.add((name, (self.folder / name).stat().st_mtime_ns))
 
     def _explained(self) -> AbstractContextManager[None]:

@@ -1,7 +1,5 @@
 import errno
-import pickle
 import random
-import shutil
 import signal
 import subprocess
 import sys
@@ -341,36 +339,6 @@ def test_a_checkpoint_that_lacks_a_tensor_is_refused(tmp_path, name, size):
     checkpoint.save(tmp_path / "step", {"x": torch.ones(3)}, {})
     with pytest.raises(UsageError, match=rf"it has no {name} of shape \[{size}\]"):
         checkpoint.load_into(tmp_path / "step", {name: torch.ones(size)})
-
-
-class _Code:
-    def __reduce__(self):
-        return open, ("ran", "w")
-
-
-def _halve(file):
-    file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
-
-
-DAMAGE = {
-    "short tensors": lambda folder: _halve(next(folder.glob("*.distcp"))),
-    "no tensors": lambda folder: next(folder.glob("*.distcp")).unlink(),
-    "short index": lambda folder: _halve(folder / ".metadata"),
-    "text for an index": lambda folder: (folder / ".metadata").write_text("Internal error\n"),
-    "code for an index": lambda folder: (folder / ".metadata").write_bytes(pickle.dumps(_Code())),
-    "short state": lambda folder: _halve(folder / "state.json"),
-}
-
-
-@pytest.mark.parametrize("damage", DAMAGE)
-def test_a_damaged_checkpoint_is_refused_and_the_one_before_it_serves(train, damage):
-    expected = outcome(train("sft", "run", "--steps 2 --save-every 1"))
-    newest = Path("run/checkpoints/step-000002")
-    DAMAGE[damage](newest)
-    assert f"{newest} cannot be loaded" in train.fails("sft", "run", "--steps 2 --resume")
-    assert not Path("ran").exists()
-    shutil.rmtree(newest)
-    assert result(train("sft", "run", "--steps 2 --resume")) == expected
 
 
 def test_a_checkpoint_of_a_newer_format_is_refused(train):

@@ -148,9 +148,9 @@ class Run:
             stack.callback(self._report.close)
             stack.callback(self._profiler.stop)
             name, folder = self.args.run_name or self.folder.name, self.folder
-            run_id = f"{self.started} {name}"
+            run_id = f"{self.started} {name}{folder.uuid or ''}"
             self._trackers.start(folder.path, name, run_id, folder.flags, self.step)
-            stack.callback(self._trackers.close)
+            stack.callback(self._trackers.close, failed=True)
             if self._setup_seconds is not None and self.step == 0:
                 self._write({"step": 0, "setup_seconds": self._setup_seconds}, [[]])
             with handling(self._on_signal) as arrived, self._stopping_rewards(arrived, stack):
@@ -165,6 +165,7 @@ class Run:
                 self._in_turn = False
                 self._profiler.stop()
                 self._report.summary(self.step, self._saver.finish())
+            self._trackers.close()
 
     def _make_saver(self, model: Transformer, state: ScriptState) -> Saver:
         inputs, float32 = self._inputs, self.args.export_dtype == "float32"

@@ -19,7 +19,8 @@ from infra.rows.text_files import read_text
 
 _T = TypeVar("_T")
 FORMAT_VERSION = 1
-RECORD_KEYS = ("format_version", "script", "command", "versions", "started")  # beside the flags
+# What a run's config.json holds beside the flags.
+RECORD_KEYS = ("format_version", "script", "command", "versions", "started", "run_uuid")
 _NAMES = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}
 _BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}  # annotated_types'
 

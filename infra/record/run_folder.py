@@ -54,6 +54,7 @@ class RunFolder:
         plain = json.loads(json.dumps(flags, default=str))
         self.flags = {k: redact(v, HIDDEN) for k, v in plain.items()}  # as config.json holds them
         self.remote: Remote | None = None
+        self.uuid: str | None = uuid.uuid4().hex  # rank 0's counts; older runs have none
         self._writes = ranks.world.rank == 0
         self.path, self.name, self.started = ranks.first(self._open, flags)
         if ranks.world.size > 1:
@@ -148,7 +149,8 @@ class RunFolder:
         if self.remote and self.remote.holds_run():
             if record is not None and self._holds_run():
                 # Before the download replaces its logs, which another run's must never do.
-                same_run = record["started"] == self.remote.record().get("started")
+                theirs = self.remote.record()
+                same_run = all(record.get(k) == theirs.get(k) for k in ("started", "run_uuid"))
                 self._check_same(record, data_may_move=same_run)
             newest = self.newest_checkpoint()
             self.remote.download(newest.name if newest else None)
@@ -173,6 +175,7 @@ class RunFolder:
             if remote:
                 remote.remove("final")
         self.started = datetime.fromisoformat(record["started"])  # chat templates may print it
+        self.uuid = record.get("run_uuid")
 
     def _check_same(self, record: dict[str, Any], data_may_move: bool) -> None:
         free = _MAY_CHANGE - ({"eval_every"} if self.flags["patience"] else set())
@@ -240,6 +243,7 @@ class RunFolder:
             "script": self._script,
             "command": shlex.join([*program(), *redact(sys.argv[1:], HIDDEN)]),
             "started": self.started.isoformat(),
+            "run_uuid": self.uuid,
             "versions": versions,
         }
         with atomic.replacing(self.path / "config.json") as scratch:

@@ -28,8 +28,10 @@ class Trackers:
     def log(self, line: dict[str, Any]) -> None:
         self._each(lambda tracker: tracker.log(line["step"], _numbers(line)))
 
-    def close(self) -> None:
-        self._each(lambda tracker: tracker.close())
+    def close(self, failed: bool = False) -> None:
+        """Only the first call counts."""
+        self._each(lambda tracker: tracker.close(failed))
+        self._trackers = {}
 
     def _each(self, call: Callable[["_Wandb | _TensorBoard"], None]) -> None:
         for name, tracker in list(self._trackers.items()):
@@ -55,10 +57,10 @@ class _Wandb:
         try:
             self.run = wandb.init(
                 project=os.environ.get("WANDB_PROJECT", "plainrlhf"),
-                name=name,
+                name=flags.get("run_name") or os.environ.get("WANDB_NAME") or name,
                 id=run_id,
                 resume="allow",
-                dir=os.environ.get("WANDB_DIR", folder),
+                dir=os.environ.get("WANDB_DIR", folder.absolute()),
                 config=flags,
             )
         finally:
@@ -68,8 +70,8 @@ class _Wandb:
     def log(self, step: int, numbers: dict[str, float]) -> None:
         self.run.log({"step": step} | numbers)
 
-    def close(self) -> None:
-        self.run.finish()
+    def close(self, failed: bool) -> None:
+        self.run.finish(exit_code=int(failed))
 
 
 class _TensorBoard:
@@ -89,5 +91,5 @@ class _TensorBoard:
         for name, value in numbers.items():
             self.writer.add_scalar(name, value, step)
 
-    def close(self) -> None:
+    def close(self, failed: bool) -> None:
         self.writer.close()

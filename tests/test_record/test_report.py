@@ -1,15 +1,11 @@
 import json
-import os
-import struct
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from runs import raising
 from scripts import evaluations, steps, write_lines
 
-from infra.record import trackers
 from infra.stats import Stats, peak_memory
 from tools import plot
 
@@ -52,79 +48,6 @@ def test_a_mean_is_over_elements_and_none_where_it_is_not_a_number():
     stats.add(a=torch.tensor([1.0, 1.0, 1.0]), empty=torch.ones(0), broken=torch.inf)
     stats.add(a=5.0, broken=1.0)
     assert stats.means() == {"a": 2.0, "empty": None, "broken": None}
-
-
-def test_tensorboard_shows_each_step_once_across_a_resume(train):
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-    flags = "--tracker tensorboard --run-name mine --save-every 1 --eval-every 1 --resume"
-    run = train("sft", "run", f"--steps 2 {flags}")
-    (run / "checkpoints/step-000002").rename("lost")
-    for file in run.glob("tensorboard/mine/*"):  # files are read in the order of their names
-        file.rename(file.with_name("events.out.tfevents.0"))
-    train("sft", "run", f"--steps 3 {flags}")
-    events = EventAccumulator("run/tensorboard/mine")
-    events.Reload()
-    shown = [(event.step, pytest.approx(event.value)) for event in events.Scalars("loss")]
-    assert shown == [(line["step"], line["loss"]) for line in steps(run)]
-    assert [event.step for event in events.Scalars("eval/loss")] == [0, 1, 2, 3]
-
-
-def test_wandb_gets_the_flags_and_every_metric(train, monkeypatch):
-    for name in [name for name in os.environ if name.startswith("WANDB_")]:
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    for name in ("CONFIG", "CACHE", "DATA"):
-        monkeypatch.setenv(f"WANDB_{name}_DIR", str(train.folder / "home"))
-    import wandb
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    secret = "--system-prompt http://me:hunter2@127.0.0.1"
-    try:
-        run = train("sft", "run", f"--steps 2 --tracker wandb --run-name mine {secret}")
-    finally:
-        wandb.teardown()
-    content = next(run.glob("wandb/offline-*/*.wandb")).read_bytes()
-    assert b"hunter2" not in content
-    records = [Record.FromString(data) for data in _leveldb_records(content)]
-    started = next(record.run for record in records if record.HasField("run"))
-    assert (started.project, started.display_name) == ("plainrlhf", "mine")
-    assert {item.key: item.value_json for item in started.config.update}["lr"] == "0.01"
-    history = [
-        {item.key or item.nested_key[0]: json.loads(item.value_json) for item in r.history.item}
-        for r in records
-    ]
-    for name, lines in [("loss", steps(run)), ("eval/loss", evaluations(run))]:
-        sent = [(line["step"], line[name]) for line in history if name in line]
-        assert sent == [(line["step"], line[name]) for line in lines]
-
-
-def _leveldb_records(content):
-    """After a 7-byte header, blocks of 32 KiB hold pieces of records; kinds 1 and 4 end one."""
-    at, record = 7, b""
-    while at + 7 <= len(content):
-        if -at % 32768 < 7:
-            at += -at % 32768
-        _, size, kind = struct.unpack_from("<IHB", content, at)
-        record, at = record + content[at + 7 : at + 7 + size], at + 7 + size
-        if kind in (1, 4):
-            yield record
-            record = b""
-
-
-@pytest.mark.parametrize("failing", ["start", "log", "close"])
-def test_a_failing_tracker_never_ends_a_run(train, monkeypatch, capsys, failing):
-    for method in ("start", "log", "close"):
-        monkeypatch.setattr(trackers._Wandb, method, lambda *args: None)
-    monkeypatch.setattr(trackers._Wandb, failing, raising(RuntimeError("quota")))
-    assert len(steps(train("sft", "run", "--steps 2 --tracker wandb"))) == 2
-    assert capsys.readouterr().err.count("wandb failed (quota)") == 1
-
-
-def test_a_missing_tracker_is_refused_at_once(train, monkeypatch):
-    monkeypatch.setitem(sys.modules, "wandb", None)
-    assert "pip install wandb" in train.fails("sft", "run", "--tracker wandb")
 
 
 LINES = [

@@ -21,6 +21,7 @@ from infra.errors import UsageError, notify
 from infra.flags import spell
 from infra.record import config
 from infra.record.program import program
+from infra.record.safe_output import keep_traceback_safe, libraries_kept_safe, parse_safely, safe
 from infra.record.signals import Interrupted
 from infra.rows.tasks import builtin_tasks, find_task
 from infra.storage.urls import is_redacted
@@ -38,18 +39,21 @@ def launch(
     """Parse the flags and run `main`. `script` picks a task's settings for this kind of script."""
     try:
         ranks.join()
-        with ranks.one_per_node_first():  # so that --help and a bad flag are printed once
-            args = parse(cls, script, default_task, sys.argv[1:], description)
-        main(args)
+        with libraries_kept_safe():
+            with ranks.one_per_node_first():  # so that --help and a bad flag are printed once
+                args = parse(cls, script, default_task, sys.argv[1:], description)
+            main(args)
         ranks.leave()
     except BaseException as error:
         ending, watchdog = _explain(error, cls), ranks.world.watchdog
         if watchdog:
-            watchdog.end(*ending or _unexplained(error, watchdog))
+            message, status = ending or _unexplained(error, watchdog)
+            watchdog.end(message and safe(message), status)
         if ending is None:
+            keep_traceback_safe(error)
             raise
         if ending[0]:
-            notify(ending[0])
+            notify(safe(ending[0]))
         sys.exit(ending[1])
 
 
@@ -143,25 +147,29 @@ def parse(
     written = "reward_timeout" in defaults and "limit_functions" not in saved
     if written or "reward_timeout" in typed:
         defaults["limit_functions"] = defaults.get("limit_functions") is not False
+
+    def ask_tyro(words: Sequence[str], defaults: dict[str, Any]) -> _T:
+        return tyro.cli(
+            cls,
+            prog=" ".join(program()).removeprefix("python "),
+            args=list(words),
+            default=config.with_flags(cls(), defaults, check=False),
+            description=description,
+            config=(tyro.conf.OmitArgPrefixes,),
+        )
+
     with _reader_may_leave():
         try:
-            args = tyro.cli(
-                cls,
-                prog=" ".join(program()).removeprefix("python "),
-                args=list(argv),
-                default=config.with_flags(cls(), defaults, check=False),
-                description=description,
-                config=(tyro.conf.OmitArgPrefixes,),
-            )
+            args = parse_safely(ask_tyro, tuple(argv), defaults)
         except UsageError:  # a value out of range also breaks rules between flags: name the cause
             config.checked(values, types)
             raise
         finally:
             if helps and task and settings:
-                print(_describe(task, settings, own, "\n    "))
+                print(safe(_describe(task, settings, own, "\n    ")))
     config.checked(config.flatten(args), types)
     if task and settings:
-        notify(_describe(task, settings, own, " "))
+        notify(safe(_describe(task, settings, own, " ")))
     unset = [flag for flag in AUTOMATIC if flag not in typed | saved | settings]
     vars(args).update({k: v.choosing(unset) for k, v in vars(args).items() if type(v) is Compute})
     return args

@@ -87,7 +87,8 @@ def main(
 
 
 def _refuse(message: str) -> NoReturn:
-    print(f"error: {message}", file=sys.stderr)
+    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in message)  # no escape codes
+    print(f"error: {shown}", file=sys.stderr)
     sys.exit(2)
 
 

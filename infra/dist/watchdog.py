@@ -17,6 +17,8 @@ from typing import TYPE_CHECKING, NoReturn
 
 import torch
 
+from infra.errors import printable
+
 if TYPE_CHECKING:
     from torch.distributed import Store
 
@@ -89,4 +91,4 @@ class Watchdog:
 
 def _say(message: str) -> None:
     with suppress(OSError):
-        print(message, end="\n" * bool(message), file=sys.stderr, flush=True)
+        print(printable(message), end="\n" * bool(message), file=sys.stderr, flush=True)

@@ -9,7 +9,7 @@ from typing import Any
 from tqdm import tqdm
 
 from infra import errors
-from infra.errors import notify
+from infra.errors import notify, printable
 
 _HEADLINE = ("reward", "loss", "accuracy", "kl")
 _SHOWN = 4  # responses
@@ -41,7 +41,7 @@ class Report:
             _say(f"Held out, step {step}: {_headline(line, 'eval/')}")
         elif "seconds" in line:
             self._watch_signal(line)
-            self._bar.set_postfix_str(_headline(line), refresh=False)
+            self._bar.set_postfix_str(printable(_headline(line)), refresh=False)
             self._bar.update()
             if not self._live:
                 notify(str(self._bar))
@@ -85,7 +85,7 @@ def _say(text: str) -> None:
         return
     encoding = sys.stdout.encoding or "utf-8"  # a model may write what the terminal cannot show
     with suppress(OSError):
-        tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        tqdm.write(printable(text).encode(encoding, "backslashreplace").decode(encoding))
         sys.stdout.flush()
 
 

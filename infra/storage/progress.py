@@ -8,7 +8,7 @@ from typing import IO, Any
 from tqdm import tqdm
 
 from infra import errors
-from infra.errors import notify
+from infra.errors import notify, printable
 
 _TERMINAL_SECONDS, _LOG_SECONDS = 1.0, 30.0  # before the first draw, and between two
 
@@ -21,7 +21,7 @@ def progress(
     seconds = _TERMINAL_SECONDS if live else _LOG_SECONDS
     return tqdm(
         items,
-        label,
+        printable(label),
         total,
         unit=unit,
         unit_scale=unit == "B",

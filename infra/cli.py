@@ -21,6 +21,7 @@ from infra.errors import UsageError, notify
 from infra.flags import spell
 from infra.record import config
 from infra.record.program import program
+from infra.record.run_folder import closing_folders
 from infra.record.safe_output import keep_traceback_safe, libraries_kept_safe, parse_safely, safe
 from infra.record.signals import Interrupted
 from infra.rows.tasks import builtin_tasks, find_task
@@ -39,7 +40,7 @@ def launch(
     """Parse the flags and run `main`. `script` picks a task's settings for this kind of script."""
     try:
         ranks.join()
-        with libraries_kept_safe():
+        with libraries_kept_safe(), closing_folders():
             with ranks.one_per_node_first():  # so that --help and a bad flag are printed once
                 args = parse(cls, script, default_task, sys.argv[1:], description)
             main(args)

@@ -9,11 +9,13 @@ import shlex
 import sys
 import time
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from importlib import metadata
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 from filelock import FileLock, Timeout
 
@@ -45,6 +47,18 @@ _IMPLIED = {
 # May change where a checkpoint has the fingerprints of the rows.
 _DATA = {"data", "eval_data", "encoding"}
 _SHARING_SECONDS = 65  # NFS may show an old listing of a folder for a minute
+_locked: WeakSet["RunFolder"] = WeakSet()
+
+
+@contextmanager
+def closing_folders() -> Iterator[None]:
+    """Close those that were opened inside. An error's traceback can keep a failed run alive."""
+    before = set(_locked)
+    try:
+        yield
+    finally:
+        for folder in set(_locked) - before:
+            folder.close()
 
 
 class RunFolder:
@@ -77,6 +91,7 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock = FileLock(self.path / ".lock")
             self._lock.acquire(blocking=False)
+            _locked.add(self)
         except Timeout:
             raise UsageError(
                 f"another run is writing to {self.path}; stop it, or choose another --out-dir"
@@ -272,8 +287,9 @@ class RunFolder:
                     os.fsync(file.fileno())
 
     def close(self) -> None:
-        if not self._writes:
+        if self not in _locked:
             return
+        _locked.remove(self)
         self._lock.release()
         if self._generated and not (self.path / "config.json").exists():  # it never started
             with suppress(OSError):

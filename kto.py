@@ -53,8 +53,8 @@ class Args:
 
 
 def mismatched(samples: list[Sample]) -> list[Sample]:
-    """Each prompt with the response of the row before it, cyclically."""
-    return [replace(samples[i - 1], prompt=sample.prompt) for i, sample in enumerate(samples)]
+    """Each prompt with the response of the row before it, cyclically, less any later parts."""
+    return [replace(samples[i - 1], prompt=s.prompt, later=()) for i, s in enumerate(samples)]
 
 
 def reference_point(mismatched_log_ratios: Tensor) -> Tensor:
@@ -130,7 +130,8 @@ def run_rows(
 def main(args: Args) -> None:
     run = Run(args)
     setup = Setup(run, args.models, args.compute)
-    setup.load_data(args.data, "labelled", args.batch_size, targets, add_eos=args.add_eos)
+    options = {"add_eos": args.add_eos, "every_turn": True}
+    setup.load_data(args.data, "labelled", args.batch_size, targets, **options)
     setup.check_memory(args.optim, reference=True, ref_model=args.ref_model)
     known = RowTable(setup, run, width=1)
     reference = setup.load_reference(args.ref_model)

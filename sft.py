@@ -9,6 +9,7 @@ The default task brings settings that differ from Args: see SETTINGS in tasks/se
 
 from dataclasses import dataclass
 from functools import partial
+from os.path import commonprefix
 
 import torch
 
@@ -40,9 +41,14 @@ class Args:
 
 def targets(row: Example, args: Args) -> list[Sample]:
     """The row with the tokens to train on as its response. Nothing predicts the very first."""
-    if args.train_on_prompt:
-        return [Sample(s.prompt[:1], s.prompt[1:] + s.response) for s in row.samples]
-    return row.samples
+    if not args.train_on_prompt:
+        return row.samples
+    samples, before = [], row.prompt[:1]
+    for s in row.samples:  # a chat may be several, and what they open with alike is trained once
+        start = max(1, len(commonprefix([before, s.prompt])))
+        samples.append(Sample(s.prompt[:start], s.prompt[start:] + s.response))
+        before = s.prompt + s.response
+    return samples
 
 
 def run_rows(policy: Transformer, rows: list[Example], args: Args, stats: Stats) -> None:

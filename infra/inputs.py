@@ -35,6 +35,7 @@ from infra.scoring.rewards import RewardArgs
 from infra.storage.model_files import ModelFiles
 from infra.storage.progress import progress
 from infra.storage.urls import redact
+from infra.text.template_files import parse_variables
 from infra.text.tokenizer import load_tokenizer
 from model import Transformer
 
@@ -51,11 +52,15 @@ class ModelArgs:
     tokenizer: str | None = None  # A tokenizer other than the model's own.
     # auto (chats only), always (strings too, as a user's turn), none, or a Jinja file.
     chat_template: str = "auto"
-    system_prompt: str | None = None  # Put before every chat that has none.
+    # Put before every chat that has none. A string prompt then becomes a user's turn.
+    system_prompt: str | None = None
     lora_rank: Count = 0  # Train adapters of this rank on frozen weights; 0 trains the weights.
     lora_alpha: Positive = 32.0  # An adapter's output is scaled by this over --lora-rank.
+    # Template variables for all rows, under a row's own, as in enable_thinking=false.
+    chat_template_kwargs: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
+        parse_variables(self.chat_template_kwargs)
         only_with(self, "lora_rank", "lora_alpha")
 
 
@@ -106,6 +111,7 @@ class Setup:
             sampling.stop_ids if sampling else (),
             now=run.started,
             model=models.model,
+            variables=parse_variables(models.chat_template_kwargs),
         )
         if self.tokenizer.vocab_size > self.config.vocab_size:
             raise UsageError(
@@ -152,8 +158,9 @@ class Setup:
             + preview(replace(self.train[0], samples=targets(self.train[0])), self.tokenizer)
         )
         # What --resume must find unchanged, since checkpoints do not hold it.
-        self.fingerprints = {"the training data": self.train.fingerprint}
-        self.fingerprints["the held-out data"] = self.held_out.fingerprint
+        named = {"the training data": self.train, "the held-out data": self.held_out}
+        self.fingerprints = {name: rows.fingerprint for name, rows in named.items()}
+        self.retokenised = [name for name, rows in named.items() if rows.retokenised]
         ranks.require_same(self.fingerprints, "give all nodes the same files")
         self.process_reward: str | None = None  # which a sampler names
         self.export_notes = _step_notes(self.train, options.get("step_separator"))
@@ -358,7 +365,7 @@ def check_step_fits(
     needed = rows * max(
         len(row.prompt) + new_tokens
         if new_tokens
-        else sum(len(s.prompt) + len(s.response) for s in row.samples)
+        else sum(len(s.prompt) + len(s.response) for sample in row.samples for s in sample.parts)
         for row in data
     )
     require(

@@ -185,6 +185,7 @@ class Run:
             inputs.fingerprints | reward_models,
             reward_files,
             write_model,
+            retokenised=inputs.retokenised,
         )
 
     def steps(self) -> Iterator[int]:

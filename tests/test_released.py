@@ -21,6 +21,7 @@ from released_runs import RUNS
 from safetensors.torch import load_file
 from scripts import ROOT, read_lines, run, steps
 from scripts import flags as parsed
+from tiny import edit_json
 
 import grpo
 import ppo
@@ -178,6 +179,22 @@ def test_a_released_checkpoint_resumes_to_the_released_model(script, runner, las
     resumes_to_the_same_results(lambda: runner(script, flags), script, capsys)
     new, old = (load_file(f"{script}/{at}/model.safetensors") for at in ("final", "released-final"))
     torch.testing.assert_close(new, old, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("runner", [run, run_fork])
+def test_a_released_run_resumes_on_rows_that_now_tokenise_differently(runner, last_release, capsys):
+    edit_json(Path("dpo/config.json"), system_prompt="Add.")  # which the release left out
+    runner("dpo", "--config dpo/config.json --resume")
+    assert "training data are now tokenised differently" in capsys.readouterr().err
+    run("dpo", "--config dpo/config.json --out-dir new")
+    resumed, new = (steps(Path(folder))[3]["logp_gap_ref"] for folder in ("dpo", "new"))
+    assert resumed == pytest.approx(new, abs=1e-4)  # not from the saved table
+
+    Path("rows.jsonl").write_text(Path("rows.jsonl").read_text().replace("no", "on"))
+    for script in "dpo", "grpo":  # a checkpoint of today's, and a released one on plain rows
+        with pytest.raises(SystemExit, match="2"):
+            run(script, f"--config {script}/config.json --resume --steps 5")
+        assert "the training data has changed" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("script", ["ppo", "grpo", "dpo"])

@@ -2,14 +2,14 @@
 
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from infra.dist import ranks, rng
-from infra.errors import UsageError, notify, require
+from infra.errors import notify, require
 from infra.record import checkpoint, recovery
 from infra.record.early_stopping import EarlyStopping
 from infra.record.run_folder import RunFolder
@@ -39,6 +39,7 @@ class Saver:
     saved_step: int = 0
     saved_at: float = 0.0
     last_unsaved: bool = False  # the last checkpoint has failed
+    retokenised: Collection[str] = ()  # the fingerprints that the first release made otherwise
 
     def snapshot(self) -> Snapshot:
         """This moment, to be saved now or for as long as `state.still_as` it."""
@@ -49,6 +50,7 @@ class Saver:
             "rng": p.generators,
             "log_sizes": self.folder.log_sizes(),
             "fingerprints": self.fingerprints,
+            "tokens_version": 2,
             "reward_files": list(self.reward_files.values()),
         }
         return replace(snapshot, json=own | snapshot.json)
@@ -62,7 +64,7 @@ class Saver:
             json: dict[str, Any] = {}
             load = partial(recovery.load, newest, self.folder.remote)
             load(lambda: json.update(recovery.read_run_state(newest)))
-            self._check_inputs(newest, json)
+            stale = self._check_inputs(newest, json)
             p.step, p.evaluated = json["progress"]["step"], json["progress"]["evaluated"]
             p.generators, sizes = json["rng"], json["log_sizes"]
             self.stopping.load_state_dict(json["progress"])
@@ -70,7 +72,7 @@ class Saver:
             for what, step in (newest, p.step), (f"final/, of step {unsaved},", unsaved):
                 fits = step <= total_steps
                 require(fits, f"{what} is past the end of the run; raise --steps or --epochs")
-            load(lambda: self.state.load(newest, json))
+            load(lambda: self.state.load(newest, json, stale))
             self.loader.load_state_dict(json["loader"])
             notify(f"Resuming from {newest}.")
         self.saved_step, self.saved_at = p.step, time.monotonic()
@@ -78,17 +80,28 @@ class Saver:
         ranks.first(self.folder.cut_logs, sizes)
         self.upload(must=True)  # a wrong URL should fail now, not after hours
 
-    def _check_inputs(self, newest: Path, json: dict[str, Any]) -> None:
+    def _check_inputs(self, newest: Path, json: dict[str, Any]) -> list[str]:
+        """Returns the names of the saved values that were computed from other tokens."""
+        stale = []
         for name, fingerprint in self.fingerprints.items():
-            if json["fingerprints"].get(name, fingerprint) != fingerprint:
-                raise UsageError(
-                    f"{name} has changed since {newest} was written; put it back, "
-                    "or start a new run in another --out-dir"
-                )
+            if json["fingerprints"].get(name, fingerprint) == fingerprint:
+                continue
+            require(
+                name in self.retokenised and "tokens_version" not in json,
+                f"{name} has changed since {newest} was written; put it back, "
+                "or start a new run in another --out-dir",
+            )
+            notify(
+                f"Warning: rows of {name} are now tokenised differently than by the release that "
+                f"wrote {newest}. The run goes on with the new tokens, and cannot check that the "
+                "files are the same."
+            )
+            stale = ["logp_ref"]
         before = json.get("reward_files", ())
         for (file, digest), old in zip(self.reward_files.items(), before, strict=False):
             if digest != old:  # not refused: it may be the fix for what ended the run
                 notify(f"Warning: {file} has changed since {newest} was written.")
+        return stale
 
     def save(self, snapshot: Snapshot) -> None:
         progress = snapshot.json["progress"]

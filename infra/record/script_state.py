@@ -1,6 +1,6 @@
 """What a script gives to `run.resumable`: its optimisers, their weights, and values of its own."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -145,7 +145,7 @@ class ScriptState:
             weights = (p for group in optimizer.param_groups for p in group["params"])
             yield from ((name, i, p) for i, p in enumerate(weights))
 
-    def load(self, folder: Path, json: dict[str, Any]) -> None:
+    def load(self, folder: Path, json: dict[str, Any], skip: Collection[str] = ()) -> None:
         live = Encoder(self._model.device)
         trees = {name: live.entry(x, f"state.{name}") for name, x in self._values.items()}
         # The first release described no tensors.
@@ -155,7 +155,7 @@ class ScriptState:
         decoder = Decoder(live, {path: p for path, p in weights.items() if dtensors.is_sharded(p)})
         with _must_fit(folder):
             for name, value in self._values.items():
-                if decoder.decode(saved[name], f"state.{name}") is not value:
+                if name not in skip and decoder.decode(saved[name], f"state.{name}") is not value:
                     raise ValueError(f"its state.{name} is of another type or shape")
             for name, optimizer in self._ours.items():
                 optimizer.load_state_dict(saved[name])

@@ -88,6 +88,7 @@ class Dataset:
         self.sizes = tuple(len(rows) for _, rows in parts)
         self.weights = weights  # one per source, or none
         self.augmented = any(part.augments for part, _ in parts)
+        self.retokenised = any(part.retokenised for part, _ in parts)
         self._parts, self._starts = parts, [0, *accumulate(self.sizes)]
         self._blank_row = dict.fromkeys(columns)
         content = [
@@ -126,16 +127,24 @@ def load_data(
     step_separator: str = "\n\n",
     task: ModuleType | None = None,
     rewards: Sequence[str] = (),  # whose tasks may have to prepare the rows after --task
+    every_turn: bool = False,
 ) -> tuple[Dataset, Dataset]:
     """The training rows, and the held-out rows, of which there may be none.
 
     `reserve` is the length of the responses that will be sampled, and `task` prepares and
-    augments the rows of plain files.
+    augments the rows of plain files. With `every_turn`, labelled responses keep all their parts.
     """
     reserve = reserve if kind == "prompts" else 0
     max_len = _max_len(args, max_positions, reserve)
     recipe = Recipe(
-        kind, args.max_prompt_len, max_len, reserve, args.too_long, add_eos, step_separator
+        kind,
+        args.max_prompt_len,
+        max_len,
+        reserve,
+        args.too_long,
+        add_eos,
+        step_separator,
+        every_turn,
     )
     train_sources, eval_sources = _sources(args, task)
     if task and args.task:

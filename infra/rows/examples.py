@@ -1,14 +1,23 @@
 """One row -> one `Example`: tokenised, and within the length limits."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
+from functools import partial
+from itertools import accumulate
+from typing import Any, Literal
 
 from data import Example, Sample
 from infra.errors import UsageError
 from infra.rows import shapes
-from infra.text.encode import encode_prompt, encode_responses, encode_steps
+from infra.text.encode import RETOKENISED, encode_prompt, encode_responses, encode_steps
+from infra.text.omissions import EmptiedReply
 from infra.text.tokenizer import Tokenizer
+
+# Bytes of text. The tokenizers library takes some 350 times a text's size in memory.
+_HUGE, _PIECE = 4 << 20, 1 << 16
+_PLAIN_ROLES = ("system", "user", "assistant", "human", "gpt")
+_LONG_CHAT = 32  # messages, from which a chat is measured before its every turn is tokenised
 
 
 @dataclass(frozen=True)
@@ -22,6 +31,7 @@ class Recipe:
     too_long: Literal["drop", "truncate", "error"]
     add_eos: bool
     step_separator: str
+    every_turn: bool = False  # a labelled response keeps all its samples; else only its last
 
 
 def make_example(
@@ -29,13 +39,36 @@ def make_example(
 ) -> Example | None:
     """None if the row is left out. That, and any other surprise, is counted in `notes`."""
     row = shapes.parse(columns, recipe.kind)
+    tools, extras = shapes.template_inputs(columns)
+    found = set(row.notes)
+    if row.notes or row.left_out or tools or _has_more_than_text(row, columns):
+        notes[RETOKENISED] = 1
+    if row.left_out:
+        notes[row.left_out] += 1
+        return None
     if recipe.kind == "demonstrations" and row.labels:
         if row.labels[0] < 0.5:
             notes["left out for a false label"] += 1
             return None
         row = replace(row, labels=[])
 
-    example = _fit(_encode(row, columns, tokenizer, recipe), tokenizer.bos_id, recipe, notes)
+    text = "\n".join(_texts([row.prompt, row.responses, row.steps, tools, extras]))
+    if _is_huge(text, tokenizer, recipe):
+        if recipe.too_long == "error":
+            raise _too_long(f"the row's {len(text):,} characters", f"--max-len {recipe.max_len}")
+        notes[f"dropped as too large to tokenise, and over --max-len {recipe.max_len}"] += 1
+        notes[RETOKENISED] = 1
+        return None
+    if tokenizer.control_pattern.search(text):
+        found.add("hold the text of the tokenizer's control tokens, which is read as those tokens")
+    try:
+        whole = _encode(row, columns, tokenizer, recipe, found)
+    except EmptiedReply as error:
+        notes.update([f"dropped as {error}", RETOKENISED])
+        return None
+
+    example = _fit(whole, tokenizer.bos_id, recipe, notes)
+    notes.update(sorted(found if example else found & {RETOKENISED}))
     if example is None:
         return None
     if _is_tie(example):
@@ -46,27 +79,70 @@ def make_example(
 
 
 def _encode(
-    row: shapes.Row, columns: shapes.Columns, tokenizer: Tokenizer, recipe: Recipe
+    row: shapes.Row, columns: shapes.Columns, tokenizer: Tokenizer, recipe: Recipe, notes: set[str]
 ) -> Example:
     tools, extras = shapes.template_inputs(columns)
+    rest = (tools, extras, notes)
     samples: list[Sample] = []
     ends: list[int] = []
     if row.steps:
         sample, ends = encode_steps(
-            tokenizer, row.prompt, row.steps, recipe.step_separator, recipe.add_eos
+            tokenizer, row.prompt, row.steps, recipe.step_separator, recipe.add_eos, *rest
         )
         samples = [sample]
     elif row.responses:
-        samples = encode_responses(
-            tokenizer, row.prompt, row.responses, recipe.add_eos, tools, extras
-        )
-    prompt = samples[0].prompt if samples else encode_prompt(tokenizer, row.prompt, tools, extras)
+        encode = partial(encode_responses, tokenizer, row.prompt, row.responses, recipe.add_eos)
+        every_turn = recipe.kind != "labelled" or recipe.every_turn  # a reward model reads the end
+        long = any(isinstance(side, list) and len(side) > _LONG_CHAT for side in row.responses)
+        if every_turn and long and recipe.too_long != "truncate":
+            every_turn = _longest(encode(tools, extras, every_turn=False)) <= recipe.max_len
+        samples = encode(tools, extras, notes, every_turn)
+    if any(sample.later for sample in samples):
+        notes.add("became several samples, as a turn's context does not extend the turn before")
+    prompt = samples[0].prompt if samples else encode_prompt(tokenizer, row.prompt, *rest)
     return Example(0, shapes.reward_columns(columns, row.prompt), prompt, samples, row.labels, ends)
+
+
+def _has_more_than_text(row: shapes.Row, columns: shapes.Columns) -> bool:
+    """Whether it nests anything but plain turns. The first release misread some such rows."""
+    cells = [row.prompt, *row.responses, *columns.values()]
+    items = (item for cell in cells for item in (cell if isinstance(cell, list) else [cell]))
+    plain = all(_is_plain_turn(item) for item in items if isinstance(item, dict))
+    return not plain or "rejected_response" in columns or "rejected_messages" in columns
+
+
+def _is_plain_turn(item: dict[str, Any]) -> bool:
+    role, content = (item.get(a, item.get(b)) for a, b in (("role", "from"), ("content", "value")))
+    return len(item) == 2 and role in _PLAIN_ROLES and isinstance(content, str)
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)
+
+
+def _is_huge(text: str, tokenizer: Tokenizer, recipe: Recipe) -> bool:
+    """Whether it is too large to tokenise whole, and over the limit even as two responses."""
+    if len(text.encode(errors="replace")) <= _HUGE:
+        return False
+    pieces = (text[at : at + _PIECE] for at in range(0, len(text), _PIECE))
+    return any(n > 2 * recipe.max_len for n in accumulate(len(tokenizer.encode(p)) for p in pieces))
+
+
+def _longest(samples: list[Sample]) -> int:
+    return max(len(part.prompt) + len(part.response) for s in samples for part in s.parts)
+
+
+def _too_long(what: str, limit: str, ways: str = "drop") -> UsageError:
+    return UsageError(f"{what} are over {limit}; raise the limit, or use --too-long {ways}")
 
 
 def _fit(whole: Example, bos_id: int | None, recipe: Recipe, notes: Counter[str]) -> Example | None:
     room = recipe.max_len - recipe.reserve
-    length = len(whole.prompt) + max((len(s.response) for s in whole.samples), default=0)
+    length = _longest(whole.samples) if whole.samples else len(whole.prompt)
     prompt_room = recipe.max_prompt_len or len(whole.prompt)
     if len(whole.prompt) > prompt_room:
         limit, length = f"--max-prompt-len {prompt_room}", len(whole.prompt)
@@ -77,9 +153,7 @@ def _fit(whole: Example, bos_id: int | None, recipe: Recipe, notes: Counter[str]
         return whole
 
     if recipe.too_long == "error":
-        raise UsageError(
-            f"{length} tokens are over {limit}; raise the limit, or use --too-long drop or truncate"
-        )
+        raise _too_long(f"{length} tokens", limit, "drop or truncate")
     if recipe.too_long == "drop":
         notes[f"dropped for being over {limit}"] += 1
         return None
@@ -87,7 +161,7 @@ def _fit(whole: Example, bos_id: int | None, recipe: Recipe, notes: Counter[str]
     prompt = _cut_left(
         whole.prompt, prompt_room if whole.samples else min(prompt_room, room), bos_id
     )
-    example = _cut_right(replace(whole, prompt=prompt), room - len(prompt))
+    example = _cut_to(whole, prompt, room, bos_id)
     if not all(s.length for s in example.samples) or (_is_tie(example) and not _is_tie(whole)):
         notes[f"dropped as {limit} leaves nothing to learn"] += 1
         return None
@@ -102,18 +176,24 @@ def _cut_left(prompt: list[int], room: int, bos_id: int | None) -> list[int]:
     return start + prompt[len(prompt) - room + len(start) :]
 
 
-def _cut_right(example: Example, room: int) -> Example:
-    room = max(room, 0)
-    ends = [end for end in example.step_ends if end <= room]
+def _cut_to(example: Example, prompt: list[int], room: int, bos_id: int | None) -> Example:
+    """Every sample loses as much on the left as the row's prompt has, and the rest on the right."""
+    lost = len(example.prompt) - len(prompt)
+    ends = [end for end in example.step_ends if len(prompt) + end <= room]
     if ends != example.step_ends:  # a step's label is about the whole step
-        room = max(ends, default=0)
+        room = len(prompt) + max(ends, default=0)
         example = replace(example, labels=example.labels[: len(ends)], step_ends=ends)
-    samples = [
-        Sample(example.prompt, s.response[:room], s.trained and s.trained[:room])
-        for s in example.samples
-    ]
-    return replace(example, samples=samples)
+
+    def cut(sample: Sample) -> Sample:
+        own = _cut_left(sample.prompt, max(len(sample.prompt) - lost, len(prompt)), bos_id)
+        kept = max(room - len(own), 0)
+        later = tuple(part for part in map(cut, sample.later) if part.length)
+        trained = sample.trained and sample.trained[:kept]
+        return Sample(own, sample.response[:kept], trained, later=later)
+
+    return replace(example, prompt=prompt, samples=list(map(cut, example.samples)))
 
 
 def _is_tie(example: Example) -> bool:
-    return len(example.samples) == 2 and example.samples[0].response == example.samples[1].response
+    texts = [[s.prompt + s.response for s in sample.parts] for sample in example.samples]
+    return len(texts) == 2 and texts[0] == texts[1]

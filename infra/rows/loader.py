@@ -97,12 +97,18 @@ def preview(example: Example, tokenizer: Tokenizer) -> str:
     """The example as the model sees it, with trained tokens between ⟦ and ⟧."""
     if not example.samples:
         return _elide(tokenizer.decode(example.prompt, skip_special=False))
-    texts = [_marked(sample, example.step_ends, tokenizer) for sample in example.samples]
-    if len(texts) == 2:
-        return f"chosen:\n{texts[0]}\nrejected:\n{texts[1]}"
+
+    def show(*samples: Sample) -> str:
+        texts = [_marked(p, example.step_ends, tokenizer) for s in samples for p in s.parts]
+        numbered = (f"sample {n} of {len(texts)}:\n{text}" for n, text in enumerate(texts, 1))
+        return "\n".join(numbered if len(texts) > 1 else texts)
+
+    first, *others = example.samples
+    if len(others) == 1 and (example.labels or first.prompt == others[0].prompt):
+        return f"chosen:\n{show(first)}\nrejected:\n{show(*others)}"
     if example.labels:
-        return f"{texts[0]}\nlabels: {' '.join(f'{label:g}' for label in example.labels)}"
-    return texts[0]
+        return f"{show(first)}\nlabels: {' '.join(f'{label:g}' for label in example.labels)}"
+    return show(first, *others)
 
 
 def _marked(sample: Sample, step_ends: list[int], tokenizer: Tokenizer) -> str:

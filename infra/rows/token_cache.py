@@ -35,7 +35,7 @@ _ABANDONED_SECONDS = 24 * 3600
 
 Summary = dict[str, Any]
 # Yields (record, group) and fills in the summary. Equal groups stay on one side of a split.
-# The summary's "asides" are kept, but left out of the digest by which checkpoints know data.
+# Its "asides" and "remarks" are kept, but left out of the digest by which checkpoints know data.
 Builder = Callable[[Summary], Iterable[tuple[bytes, int]]]
 
 
@@ -137,10 +137,11 @@ def _write(file: IO[bytes], build: Builder) -> None:
         groups.append(group)
     write(np.asarray(offsets, "<u8").tobytes())
     write(np.asarray(groups, "<u8").tobytes())
-    if asides := summary.pop("asides", None):
+    beside = {key: summary.pop(key, None) for key in ("asides", "remarks")}
+    if beside := {key: value for key, value in beside.items() if value}:
         without = checksum.copy()
         without.update(_ending(summary, len(groups)))
-        summary |= {"asides": asides, "digest": without.hexdigest()}
+        summary |= beside | {"digest": without.hexdigest()}
     write(_ending(summary, len(groups)))
     file.write(checksum.digest())
     file.flush()

@@ -6,7 +6,7 @@ import json
 import random
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -22,6 +22,7 @@ from infra.rows.token_cache import Summary, cached, to_json, to_record
 from infra.storage.files import LocalFile
 from infra.storage.progress import progress
 from infra.storage.urls import redact
+from infra.text.encode import RETOKENISED
 from infra.text.tokenizer import Tokenizer
 
 # Forks edit these, and must not be served the tokens of the code before the edit.
@@ -32,6 +33,9 @@ _CODE = sorted(
 )
 
 _LONG_JOB = 5000  # rows; from here on, counting the rest for a time estimate pays
+
+# The first release's notes are part of the digest by which its checkpoints know their data.
+_DIGESTED = ("left out for a false", "kept with id", "dropped for", "dropped as --", "truncated")
 
 MIXED = "preference pairs and rows with labels of their own cannot be mixed; train on one kind"
 
@@ -89,25 +93,38 @@ class Tokenised:
         self.pairs: bool | None = self._table.summary["pairs"]  # None without rows
         for doubt in self._table.summary.get("asides", ()):
             self._doubt(doubt)
-        for note, count in self._table.summary["notes"].items():
+        notes = self._table.summary["notes"] | self._table.summary.get("remarks", {})
+        # Whether the first release may have made other tokens of the same files.
+        self.retokenised = bool(notes.pop(RETOKENISED, 0)) or hooks
+        for note, count in notes.items():
             notify(f"{self.name}: {count:,} of {self.rows_read:,} rows {note}")
 
     def __len__(self) -> int:
         return len(self._table)
 
     def get(self, index: int) -> Example:
-        (row, labels, step_ends, _), (prompt, *lists) = self._table[index]
-        samples = [
-            Sample(prompt, response, [bool(on) for on in trained] or None)
-            for response, trained in zip(lists[::2], lists[1::2], strict=True)
-        ]
-        return Example(index, row, prompt, samples, labels, step_ends)
+        (row, labels, step_ends, _, *counts), (prompt, *lists) = self._table[index]
+        rest, samples = iter(lists), []
+
+        def part(prompt: list[int]) -> Sample:
+            return Sample(prompt, next(rest), [bool(on) for on in next(rest)] or None)
+
+        for count in counts or [0] * (len(lists) // 2):
+            first, *later = part(prompt), *(part(next(rest)) for _ in range(count))
+            samples.append(replace(first, later=tuple(later)) if later else first)
+        return self._parted(Example(index, row, prompt, samples, labels, step_ends))
+
+    def _parted(self, example: Example) -> Example:
+        """No loss joins a demonstration's parts, so they may go into different micro-batches."""
+        if self._recipe.kind != "demonstrations" or not example.samples[0].later:
+            return example
+        return replace(example, samples=[replace(s, later=()) for s in example.samples[0].parts])
 
     def read(self, index: int, rng: random.Random) -> Example:
         """The row after the task's `augment`; as it was, if that makes it unusable."""
         if not self.augments:
             return self.get(index)
-        (*_, prepared), _ = self._table[index]
+        (_, _, _, prepared, *_), _ = self._table[index]
         notes: Counter[str] = Counter()
         try:
             columns = self._hooks("augment", prepared, {}, rng)
@@ -116,8 +133,9 @@ class Tokenised:
             raise UsageError(f"{self.name}, an augmented row: {error}") from error
         if example is None and not self._misfit_reported:
             self._misfit_reported = True
-            notify(f"{self.name}: rows that augment() would get {min(notes)} are used unchanged")
-        return example or self.get(index)
+            why = min(notes.keys() - {RETOKENISED})
+            notify(f"{self.name}: rows that augment() would get {why} are used unchanged")
+        return self._parted(example) if example else self.get(index)
 
     def _doubt(self, message: str) -> None:
         """Said once in every run, also in those that find the rows in the cache."""
@@ -149,8 +167,9 @@ class Tokenised:
             yield record, _group(example)
             if kept == self._limit:
                 break
+        remarks = {note: notes.pop(note) for note in list(notes) if not note.startswith(_DIGESTED)}
         summary.update(read=read, notes=notes, columns=list(names), pairs=pairs)
-        summary.update(unseen=sorted(unseen), asides=self._doubts)
+        summary.update(unseen=sorted(unseen), asides=self._doubts, remarks=remarks)
 
     def _prepare(self, raw: Mapping[str, Any]) -> shapes.Columns:
         return self._hooks("prepare", shapes.standardise(shapes.rename(raw, self._names)), raw)
@@ -229,10 +248,15 @@ def _progress(source: Source, rows: Callable[[], Rows], limit: int | None) -> Ro
 
 
 def _record(example: Example, prepared: shapes.Columns | None) -> bytes:
+    """A later part has its own prompt. Where there are any, the header ends with their counts."""
     lists = [example.prompt]
     for sample in example.samples:
-        lists += [sample.response, [int(on) for on in sample.trained or ()]]
-    return to_record([example.row, example.labels, example.step_ends, prepared], lists)
+        for part in sample.parts:
+            lists += [] if part is sample else [part.prompt]
+            lists += [part.response, [int(on) for on in part.trained or ()]]
+    counts = [len(sample.later) for sample in example.samples]
+    header = [example.row, example.labels, example.step_ends, prepared]
+    return to_record(header + (counts if any(counts) else []), lists)
 
 
 def _group(example: Example) -> int:

@@ -2,6 +2,8 @@
 
 import functools
 import json
+import re
+from contextlib import suppress
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -13,8 +15,13 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from jinja2.utils import Namespace
 
 from infra.errors import UsageError
+from infra.text.calls import CallForm, Message, with_ids
 
-Message = dict[str, Any]
+_CALL = {"type": "function", "id": "call00001", "function": {"name": "f", "arguments": {"k": "V7"}}}
+_CALL_PROBE: list[Message] = [
+    {"role": "user", "content": "Question"},
+    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+]
 
 
 class JsonText(str):
@@ -26,6 +33,10 @@ class ChatTemplate:
 
     def __init__(self, source: str, origin: str, now: datetime) -> None:
         self.source, self.origin, self.now = source, origin, now
+        self._call_form: CallForm | None = None
+        self._reads_thinking = "reasoning_content" not in source and bool(
+            re.search(r"""\.thinking\b|["']thinking["']""", source)
+        )
 
     @functools.cached_property
     def _compiled(self) -> jinja2.Template:
@@ -48,6 +59,9 @@ class ChatTemplate:
                 f"{error.message}); correct it, or give another with --chat-template FILE"
             ) from error
 
+    def reads(self, variable: str) -> bool:
+        return bool(re.search(rf"\b{re.escape(variable)}\b", self.source))
+
     def check(self) -> None:
         """Raise now if the template does not compile."""
         _ = self._compiled
@@ -61,9 +75,37 @@ class ChatTemplate:
         )
 
     def render(self, messages: list[Message], variables: dict[str, Any]) -> str:
-        template = self._compiled
+        """As transformers renders them, once calls and reasoning are where this template looks."""
+        messages = list(map(self._fields, messages))
+        if any("tool_calls" in message for message in messages):
+            if self._call_form is None:
+                self._call_form = self._find_call_form(variables)
+            messages = list(map(self._call_form.apply, messages))
+        try:
+            return self._run(messages, variables)
+        except UsageError:
+            with suppress(UsageError):
+                return self._run(with_ids(messages), variables)
+            raise
+
+    def _fields(self, message: Message) -> Message:
         # Templates ask `'tool_calls' in message`, and Parquet fills absent fields with null.
-        messages = [{k: v for k, v in message.items() if v is not None} for message in messages]
+        fields = {k: v for k, v in message.items() if v not in (None, []) and k != "train"}
+        if self._reads_thinking and "reasoning_content" in fields:
+            fields.setdefault("thinking", fields["reasoning_content"])
+        return fields
+
+    def _find_call_form(self, variables: dict[str, Any]) -> CallForm:
+        """The first in which a call's arguments come out, and not as a Python dict."""
+        for form in (CallForm(text, null) for null in (False, True) for text in (False, True)):
+            with suppress(UsageError):
+                text = self._run(list(map(form.apply, _CALL_PROBE)), variables)
+                if "V7" in text and "{'k': 'V7'}" not in text:
+                    return form
+        return CallForm()
+
+    def _run(self, messages: list[Message], variables: dict[str, Any]) -> str:
+        template = self._compiled
         try:
             return template.render(variables, messages=messages)
         except Exception as error:  # a template is a program, and can fail in any way

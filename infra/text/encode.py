@@ -2,39 +2,51 @@
 
 A prompt and its response are tokenised as one text, since tokens can merge across the join. What
 is trained is first found as characters of that text, then as the tokens that touch them.
+Where a function takes `notes`, it adds phrases that finish "N rows ..." about what it has met.
 """
 
 import re
 from bisect import bisect_left, bisect_right
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from operator import itemgetter
-from os.path import commonprefix
 from typing import Any
 
 from data import Sample
 from infra.errors import UsageError
 from infra.text.chat import Message
+from infra.text.omissions import omitted
+from infra.text.replies import Renderer, Turn, extended, rewrites
+from infra.text.template_files import check_variables
 from infra.text.tokenizer import Tokenizer
 from infra.text.tokenizer_backends import Span
 
 Text = str | list[Message]
 Tools = list[Any] | None
 Extras = dict[str, Any] | None
+_Tokens = tuple[list[int], list[Span]]  # ids, and the characters that each covers
 
-_CUT_HERE = "CUT7HERE"  # no template treats it specially
+# Among the notes, for a row that the first release tokenised otherwise. It is not printed.
+RETOKENISED = "retokenised"
+_WALL = "\0"  # merges with nothing, and takes the space that some tokenizers put before a text
 _LONGEST_WAIT = 8  # tokens that may pass before bytes complete a character
 
 
 def encode_prompt(
-    tokenizer: Tokenizer, prompt: Text, tools: Tools = None, extras: Extras = None
+    tokenizer: Tokenizer,
+    prompt: Text,
+    tools: Tools = None,
+    extras: Extras = None,
+    notes: set[str] | None = None,
 ) -> list[int]:
     """The ids to sample from. A chat that ends on an assistant's message is continued."""
-    if isinstance(prompt, str) and tokenizer.chat_mode != "always":
-        ids = tokenizer.encode(prompt)
+    chat = _Chat(tokenizer, prompt, tools, extras, notes)
+    if isinstance(prompt, str) and not chat.wraps_strings:
+        ids = tokenizer.encode(chat.plain(prompt))
+    elif not chat.prompt:
+        raise UsageError("the prompt is empty; give it some text, or remove the row")
     else:
-        chat = _Chat(tokenizer, prompt, tools, extras)
-        if not chat.prompt:
-            raise UsageError("the prompt is empty; give it some text, or remove the row")
         ids = tokenizer.encode(chat.opening(), add_special=not tokenizer.has_template)
     if not ids:
         raise UsageError("the prompt has no tokens; give it some text, or remove the row")
@@ -48,9 +60,21 @@ def encode_responses(
     add_eos: bool = True,
     tools: Tools = None,
     extras: Extras = None,
+    notes: set[str] | None = None,
+    every_turn: bool = True,
 ) -> list[Sample]:
-    """One sample per response, all with the same non-empty prompt."""
-    return _split(tokenizer, _encode(tokenizer, prompt, responses, add_eos, tools, extras))
+    """One sample per response, all with the same non-empty prompt.
+
+    A turn whose context does not extend the turn before begins one of the sample's `later` parts.
+    Without `every_turn`, only the last part is kept, which ends where the chat does.
+    """
+    chat = _Chat(tokenizer, prompt, tools, extras, notes)
+    texts = [_encode(chat, prompt, response, add_eos, every_turn) for response in responses]
+    firsts = _split(tokenizer, [next(wholes) for wholes in texts])
+    return [
+        replace(first, later=tuple(_split(tokenizer, [whole])[0] for whole in later))
+        for first, later in zip(firsts, texts, strict=True)
+    ]
 
 
 def encode_steps(
@@ -59,6 +83,9 @@ def encode_steps(
     steps: list[str],
     separator: str = "\n\n",
     add_eos: bool = True,
+    tools: Tools = None,
+    extras: Extras = None,
+    notes: set[str] | None = None,
 ) -> tuple[Sample, list[int]]:
     """A response made of steps, and the number of its tokens up to each step's end."""
     if not steps:
@@ -74,13 +101,13 @@ def encode_steps(
         response += closed + gap
     response += steps[-1]
 
-    [whole] = _encode(tokenizer, prompt, [response], add_eos, None, None)
+    [whole] = _encode(_Chat(tokenizer, prompt, tools, extras, notes), prompt, response, add_eos)
     [sample] = _split(tokenizer, [whole])
     # A template may trim the response, so it is found by what lies before its last cut.
     body = response[: max(cuts, default=0)].strip()
     at = whole.text.find(body, whole.start)
     if at < 0:
-        raise _rewrites("the steps")
+        raise rewrites("the steps")
     shift = at - response.index(body)
     skipped = len(whole.ids) - len(sample.response)
     ends = [_tokens_begun(whole.spans, shift + cut) - skipped for cut in cuts]
@@ -117,32 +144,68 @@ class _Whole:
 
 
 def _encode(
-    tokenizer: Tokenizer,
-    prompt: Text,
-    responses: list[Text],
-    add_eos: bool,
-    tools: Tools,
-    extras: Extras,
-) -> list[_Whole]:
+    chat: "_Chat", prompt: Text, response: Text, add_eos: bool, every_turn: bool = True
+) -> Iterator[_Whole]:
+    tokenizer = chat.tokenizer
     # Text with no prompt is a document, not an answer, so even `always` leaves it plain.
-    plain = isinstance(prompt, str) and not (prompt and tokenizer.chat_mode == "always")
-    chat, wholes = None, []
-    for response in responses:
-        if plain and isinstance(prompt, str) and isinstance(response, str):
-            text = prompt + (_with_one_end(tokenizer, response) if add_eos else response)
-            turns, add_special = [(len(prompt), len(text))], True
-        else:
-            chat = chat or _Chat(tokenizer, prompt, tools, extras)
-            text, turns = chat.with_response(response, add_eos)
-            add_special = not tokenizer.has_template  # a template writes its own BOS
-        ids, spans = tokenizer.encode_spans(text, add_special)
-        ranges = [(_tokens_done(spans, a), _tokens_begun(spans, b)) for a, b in turns]
-        ended = len(ids) > ranges[-1][0] and ids[-1] in tokenizer.end_ids
-        if add_eos and not (ended or ids[ranges[-1][0] :][-1:] == [tokenizer.eos_id]):
-            ids.append(tokenizer.eos_id)
-        ranges[-1] = (ranges[-1][0], len(ids))
-        wholes.append(_Whole(text, turns[0][0], ids, spans, ranges))
-    return wholes
+    plain = isinstance(prompt, str) and not (prompt and chat.wraps_strings)
+    if plain and isinstance(prompt, str) and isinstance(response, str):
+        text = chat.plain(prompt + (_with_one_end(tokenizer, response) if add_eos else response))
+        yield _whole(
+            tokenizer, text, [(len(prompt), len(text))], tokenizer.encode_spans(text), add_eos
+        )
+        return
+    runs = chat.runs(response, add_eos)
+    # With no header before it, a reply goes on from a text, whose last word it may complete.
+    goes_on = not tokenizer.has_template or (chat.continued and isinstance(response, str))
+    if not every_turn and len(runs) > 1:
+        chat.notes.add("are judged with their earlier turns as the chat template rewrites them")
+    for run in runs if every_turn else runs[-1:]:
+        text = run[-1].text
+        tokens = tokenizer.encode_spans(text, not tokenizer.has_template)  # it writes its own BOS
+        for turn in run:
+            if not goes_on and _reaches_into_context(tokens[1], turn):
+                tokens = _parted_at(tokenizer, text, tokens, len(turn.context))
+                chat.notes.add(RETOKENISED)
+        turns = [(len(turn.context), len(turn.text)) for turn in run]
+        yield _whole(tokenizer, text, turns, tokens, add_eos)
+
+
+def _whole(
+    tokenizer: Tokenizer, text: str, turns: list[Span], tokens: _Tokens, add_eos: bool
+) -> _Whole:
+    ids, spans = tokens
+    ranges = [(_tokens_done(spans, a), _tokens_begun(spans, b)) for a, b in turns]
+    ended = len(ids) > ranges[-1][0] and ids[-1] in tokenizer.end_ids
+    if add_eos and not (ended or ids[ranges[-1][0] :][-1:] == [tokenizer.eos_id]):
+        ids.append(tokenizer.eos_id)
+    ranges[-1] = (ranges[-1][0], len(ids))
+    return _Whole(text, turns[0][0], ids, spans, ranges)
+
+
+def _reaches_into_context(spans: list[Span], turn: Turn) -> bool:
+    """Whether the reply's first token takes some of the context, so that it cannot be sampled.
+
+    Blank space may go where the template itself writes it so: those are the ids of transformers.
+    """
+    first = _tokens_done(spans, len(turn.context))
+    taken = turn.context[spans[first][0] :] if first < len(spans) else ""
+    return bool(taken.strip() if turn.verbatim else taken)
+
+
+def _parted_at(tokenizer: Tokenizer, text: str, tokens: _Tokens, at: int) -> _Tokens:
+    """`tokens`, but with none across that character. Those well before it stay as they are."""
+    if not tokenizer.encode(" ", add_special=False):
+        return tokens  # a word-level tokenizer, which cannot part a word
+    kept = _tokens_done(tokens[1], at)
+    ids, spans = tokens[0][:kept], tokens[1][:kept]
+    for start, end in (tokens[1][kept][0], at), (at, len(text)):
+        more = zip(*tokenizer.encode_spans(_WALL + text[start:end], False), strict=True)
+        for id_, (a, b) in more:
+            if b > len(_WALL):
+                ids.append(id_)
+                spans.append((start + a - len(_WALL), start + b - len(_WALL)))
+    return ids, spans
 
 
 def _split(tokenizer: Tokenizer, wholes: list[_Whole]) -> list[Sample]:
@@ -175,95 +238,86 @@ def _split(tokenizer: Tokenizer, wholes: list[_Whole]) -> list[Sample]:
 
 
 class _Chat:
-    """One prompt's messages, and where the template puts the assistant's turns after them."""
+    """One prompt, and the texts that it makes with a response."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Text, tools: Tools, extras: Extras) -> None:
-        self.tokenizer, self.tools, self.extras = tokenizer, tools, extras or {}
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: Text,
+        tools: Tools,
+        extras: Extras,
+        notes: set[str] | None,
+    ) -> None:
+        check_variables(extras or {})
+        self.tokenizer, self.renderer = tokenizer, Renderer(tokenizer, tools, extras or {})
+        self.notes = set() if notes is None else notes
+        mode, system = tokenizer.chat_mode, tokenizer.system_prompt
+        self.wraps_strings = mode == "always" or (mode == "none" and bool(system))
+        if isinstance(prompt, str) and prompt and system and self.wraps_strings:
+            self.notes.add("have a string prompt, which follows --system-prompt as a user's turn")
+            self.notes.add(RETOKENISED)
         if isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}] if prompt else []
         self.prompt = prompt
         self.continued = bool(prompt) and prompt[-1]["role"] == "assistant"
-        self._opening: str | None = None
-        for key in ("self", "messages", "tools", "add_generation_prompt"):
-            if key in self.extras:
-                raise UsageError(f"{key!r} cannot be set as a template variable; remove it")
 
-    def _render(self, messages: list[Message], add_generation_prompt: bool) -> str:
-        return self.tokenizer.render(messages, add_generation_prompt, self.tools, **self.extras)
-
-    def _extended(self, more: str) -> list[Message]:
-        *earlier, last = self.prompt
-        return [*earlier, {**last, "content": (last.get("content") or "") + more}]
+    def plain(self, text: str) -> str:
+        """`text`, which no template will see."""
+        given = {
+            "tools": self.renderer.tools,
+            "template variables": self.renderer.extras or self.tokenizer.variables,
+            "--system-prompt": self.tokenizer.system_prompt,
+        }
+        for what in filter(given.get, given):
+            self.notes.add(f"are plain text, in which no chat template makes a place for {what}")
+        return text
 
     def opening(self) -> str:
-        """The text after which the model writes."""
-        if self._opening is None and self.continued:
-            text, found, after = self._render(self._extended(_CUT_HERE + " "), False).rpartition(
-                _CUT_HERE
-            )
-            if not found:
-                raise _rewrites("the assistant's message that is to be continued")
-            self._opening = text if after.startswith(" ") else text.rstrip()  # it trims messages
-        elif self._opening is None:
-            self._opening = self._render(self.prompt, True)
-        return self._opening
+        text = self.renderer.opening(self.prompt)
+        self._note_omissions(self.prompt, {}, text)
+        return text
 
-    def with_response(self, response: Text, add_eos: bool) -> tuple[str, list[Span]]:
-        """The chat's text up to its last end token, and the response's assistant turns in it."""
-        if not isinstance(response, str):
-            messages, first = [*self.prompt, *response], len(self.prompt)
-        else:
-            response = _without_ends(self.tokenizer, response)
-            reply = {"role": "assistant", "content": response}
-            messages = self._extended(response) if self.continued else [*self.prompt, reply]
-            first = len(messages) - 1
-        replies = [i for i in range(first, len(messages)) if messages[i]["role"] == "assistant"]
-        if not replies:
-            raise UsageError("a response has no assistant message to train on; add one")
-        text = self._render(messages[: replies[-1] + 1], False)
-
-        turns: list[Span] = []
-        for i in replies:
-            opens = i == len(self.prompt) - self.continued
-            before = self.opening() if opens else self._render(messages[:i], True)
-            start = len(before) if text.startswith(before) else len(commonprefix([before, text]))
-            if before[start:].strip() or (turns and start < turns[-1][1]):
-                raise _rewrites(f"what comes before message {i + 1}")
-            if i != replies[-1]:
-                turns.append((start, self._earlier_end(text, start, messages[: i + 1])))
-            elif end_token := self._end_token(text, start, messages[i]):
-                turns.append((start, end_token.end() if add_eos else end_token.start()))
+    def runs(self, response: Text, add_eos: bool) -> list[list[Turn]]:
+        """The trained turns, in runs. Within one, each turn's context extends the turn before."""
+        turns = self._turns(response)
+        if not add_eos:
+            turns[-1] = replace(turns[-1], end="")
+        runs = [turns[:1]]
+        for before, turn in pairwise(turns):
+            closed = bool(before.end) or not add_eos  # else an id will end it, which text lacks
+            if closed and turn.context.startswith(before.text):
+                runs[-1].append(turn)
             else:
-                turns.append((start, max(start, len(text.rstrip()))))
-        return text[: turns[-1][1]], turns
+                runs.append([turn])
+        if len(runs) > 1 or not all(turn.verbatim for turn in turns):
+            self.notes.add(RETOKENISED)
+        return runs
 
-    def _end_token(self, text: str, start: int, message: Message) -> re.Match[str] | None:
-        """The end token that closes `message`, which begins at `start` and may quote others."""
-        found = list(self.tokenizer.end_pattern.finditer(text, start))
-        quoted = len(self.tokenizer.end_pattern.findall(str(list(message.values()))))
-        return found[quoted] if quoted < len(found) else None
+    def _turns(self, response: Text) -> list[Turn]:
+        if isinstance(response, str):
+            text = _without_ends(self.tokenizer, response)
+            if self.continued:
+                turn = self.renderer.continuation(self.prompt, text)
+                self._note_omissions(extended(self.prompt, text), {}, turn.text)
+                return [turn]
+            response = [{"role": "assistant", "content": text}]
+        messages = [*self.prompt, *response]
+        turns = {
+            i: self.renderer.turn(messages[: i + 1])
+            for i, message in enumerate(response, start=len(self.prompt))
+            if message["role"] == "assistant" and message.get("train", True)
+        }
+        if not turns:
+            raise UsageError("a response has no assistant message to train on; add one")
+        self._note_omissions(messages[: max(turns) + 1], turns, turns[max(turns)].text)
+        return list(turns.values())
 
-    def _earlier_end(self, text: str, start: int, messages: list[Message]) -> int:
-        """Where in `text` the last of `messages` ends, though more turns follow it there."""
-        alone = self._render(messages, False)
-        end_token = self._end_token(alone, start, messages[-1])
-        for closed in [alone[: end_token.end()]] if end_token else [alone, alone.rstrip()]:
-            if text.startswith(closed):
-                return len(closed)
-        # The template writes a past turn differently, as Qwen3 drops its reasoning. The turn
-        # still runs to the next end token, unless it quotes some, which may have been dropped.
-        if end_token and not self.tokenizer.end_pattern.search(alone, start, end_token.start()):
-            end_token = self.tokenizer.end_pattern.search(text, start)
-            if end_token:
-                return end_token.end()
-        raise _rewrites(f"message {len(messages)}")
-
-
-def _rewrites(what: str) -> UsageError:
-    return UsageError(
-        f"the chat template rewrites {what}, so the trained tokens cannot be found; "
-        "give a template that only appends with --chat-template FILE"
-    )
+    def _note_omissions(self, messages: list[Message], turns: dict[int, Turn], text: str) -> None:
+        lost = omitted(self.renderer, messages, turns, text)
+        template = self.tokenizer.template(self.renderer.tools)
+        unread = [key for key in self.renderer.extras if not (template and template.reads(key))]
+        for what in (*lost, *(f"the variable `{key}`" for key in unread)):
+            self.notes.add(f"kept without {what}, which the chat template leaves out")
 
 
 def _without_ends(tokenizer: Tokenizer, text: str) -> str:

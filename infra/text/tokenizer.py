@@ -9,17 +9,21 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from infra.errors import UsageError
-from infra.storage.charsets import text_chunks
+from infra.errors import UsageError, notify
 from infra.storage.model_files import ModelFiles
 from infra.text.chat import ChatTemplate, Message
+from infra.text.template_files import (
+    MODES,
+    MORE_TEMPLATES,
+    TEMPLATE,
+    choose_templates,
+    put_templates,
+)
 from infra.text.tokenizer_backends import JsonBackend, SentencePieceBackend, Span, named_tokens
 
 _JSON, _SENTENCEPIECE = "tokenizer.json", "tokenizer.model"
 _CONFIG, _SPECIAL, _ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
-_TEMPLATE = "chat_template.jinja"
-_FILES = (_JSON, _SENTENCEPIECE, _CONFIG, _SPECIAL, _ADDED, _TEMPLATE)
-_MODES = ("auto", "always", "none")
+_FILES = (_JSON, _SENTENCEPIECE, _CONFIG, _SPECIAL, _ADDED, TEMPLATE)
 _PROBE = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer."}]
 
 
@@ -37,14 +41,18 @@ class Tokenizer:
         system_prompt: str | None,
         model_eos: Sequence[int],
         stop_ids: Sequence[int],
+        named_templates: dict[str, ChatTemplate] | None = None,  # such as "tool_use"
+        variables: dict[str, Any] | None = None,  # for templates, under a row's own
     ) -> None:
         self.name, self.chat_mode, self.system_prompt = name, chat_mode, system_prompt
-        self._files, self._config, self._backend, self._template = files, config, backend, template
+        self._files, self._config, self._backend = files, config, backend
+        self._templates = (named_templates or {}) | ({"default": template} if template else {})
+        self.variables = variables or {}
         self._named = named_tokens(backend.defaults | config)
         self._vocab = backend.vocab
         self._tokens = {id_: token for token, id_ in self._vocab.items()}
         self._special_ids = {self._vocab[token] for token in backend.special}
-        self.has_template, self.model_eos = template is not None, model_eos
+        self.has_template, self.model_eos = bool(self._templates), model_eos
         self.bos_id = backend.bos_id  # None unless the model wants one before every text
         self.vocab_size = max(self._tokens) + 1
 
@@ -54,7 +62,8 @@ class Tokenizer:
                     f"--stop-ids {id_} is not a token of {name}; "
                     f"use ids from 0 to {self.vocab_size - 1}"
                 )
-        eos, turn_end = self._vocab.get(self._named.get("eos_token", "")), self._turn_end()
+        eos, closer = self._vocab.get(self._named.get("eos_token", "")), self._closer()
+        turn_end = self._vocab[closer] if closer in backend.special else None
         found = [turn_end if chat_mode == "always" else None, eos, *model_eos, turn_end]
         own = [id_ for id_ in found if id_ is not None and id_ in self._tokens]
         self.stop_ids: tuple[int, ...] = tuple(dict.fromkeys(stop_ids or own))
@@ -66,6 +75,14 @@ class Tokenizer:
         # The special tokens that close a turn or a text, whether or not sampling stops at them.
         self.end_ids = frozenset({*own, *self.stop_ids} & self._special_ids)
         self.end_pattern = _any_of(self._tokens[id_] for id_ in self.end_ids)
+        # What ends a turn in a template's text, where its marker may be no token of ours.
+        self.closer_pattern = _any_of({*map(self._tokens.__getitem__, self.end_ids), closer} - {""})
+        last = self.eos_id if turn_end is None else turn_end
+        self.reply_end = self._tokens[last] if last in self.end_ids else ""  # for a turn left open
+        # A word-level tokenizer's special tokens can be a task's own words.
+        self.control_pattern = _any_of(token for token in backend.special if token[0] in "<[")
+        if system_prompt and self.has_template:  # it can only stand in a chat
+            self.chat_mode = "always"
 
     def encode(self, text: str, add_special: bool = True) -> list[int]:
         """With `add_special`, ids start with one BOS if the model wants it. EOS is never added."""
@@ -100,26 +117,32 @@ class Tokenizer:
         """The text of a chat; `extras` are template variables, such as `enable_thinking`."""
         if self.system_prompt is not None and all(m["role"] != "system" for m in messages):
             messages = [{"role": "system", "content": self.system_prompt}, *messages]
-        if self._template is not None:
+        if template := self.template(tools):
+            absent = {"documents": None, "bos_token": "", "eos_token": ""}
             fixed = {"add_generation_prompt": add_generation_prompt, "tools": tools}
-            variables = {"documents": None, **self._named, **extras, **fixed}
-            return self._template.render(messages, variables)
+            return template.render(messages, absent | self._named | self.variables | extras | fixed)
         if self.chat_mode != "none":
             raise _no_template(self.name)
-        end = self._tokens[self.eos_id] if self.eos_id in self.end_ids else ""
         return "".join(
-            (m.get("content") or "") + end * (m["role"] == "assistant") for m in messages
+            (m.get("content") or "") + self.reply_end * (m["role"] == "assistant") for m in messages
         )
+
+    def template(self, tools: list[Any] | None = None) -> ChatTemplate | None:
+        """The one that `render` takes for a chat with these tools, as transformers chooses."""
+        wanted = tools is not None and "tool_use" in self._templates
+        return self._templates.get("tool_use" if wanted else "default")
 
     @functools.cached_property
     def fingerprint(self) -> str:
         """Changes with everything that changes the ids of a row."""
-        template = self._template
-        clock = template.now if template and "strftime_now" in template.source else None
+        templates = {
+            key: [template.source, "strftime_now" in template.source and str(template.now.date())]
+            for key, template in self._templates.items()
+        }
         settings = [
             self._config,
             self._backend.variant,
-            [template.source, clock and str(clock.date()), self._probe] if template else None,
+            [templates, self._probe, self.variables],
             [self.chat_mode, self.system_prompt, self.eos_id, sorted(self.end_ids)],
         ]
         vocabulary = self._files.get(_JSON) or self._files[_SENTENCEPIECE]
@@ -140,7 +163,7 @@ class Tokenizer:
         pad = self._distinct_pad() if distinct_pad else self._named.get("pad_token")
         wanted = {"pad_token": pad}
         # Naming an ordinary token, or one that the template prints by name, would change ids.
-        printed = self._template is not None and "eos_token" in self._template.source
+        printed = any("eos_token" in template.source for template in self._templates.values())
         if self.eos_id in self._special_ids and not printed:
             wanted["eos_token"] = self._tokens[self.eos_id]
         changed = {key: token for key, token in wanted.items() if token != self._named.get(key)}
@@ -150,42 +173,55 @@ class Tokenizer:
         missing = {k: v for k, v in self._backend.defaults.items() if k not in self._config}
         updates = missing | changed
         trim = distinct_pad and self._probe != self._probe.rstrip()
-        if self._template and (trim or self._template.origin != self.name):
-            source = self._template.trimmed_source() if trim else self._template.source
-            files[_TEMPLATE] = source.encode()
-            if "chat_template" in config:
-                updates["chat_template"] = source
-        if updates:
-            files[_CONFIG] = _dump(config | updates)
+        if trim or any(template.origin != self.name for template in self._templates.values()):
+            sources = {
+                k: t.trimmed_source() if trim else t.source for k, t in self._templates.items()
+            }
+            updates |= put_templates(sources, files, config)
+        if (wanted_config := _for_transformers_4(config | updates, _JSON in files)) != config:
+            files[_CONFIG] = _dump(wanted_config)
         if changed and _SPECIAL in files:
             files[_SPECIAL] = _dump(json.loads(files[_SPECIAL]) | changed)
 
         folder = Path(folder)
-        folder.mkdir(parents=True, exist_ok=True)
-        for filename in _FILES:
-            if filename in files:
-                (folder / filename).write_bytes(files[filename])
-            else:  # one left by another tokenizer would override ours
-                (folder / filename).unlink(missing_ok=True)
+        for stale in [
+            *(folder / name for name in _FILES),
+            *folder.glob(f"{MORE_TEMPLATES}/*.jinja"),
+        ]:
+            stale.unlink(missing_ok=True)  # one left by another tokenizer would override ours
+        for filename, data in files.items():
+            (folder / filename).parent.mkdir(parents=True, exist_ok=True)
+            (folder / filename).write_bytes(data)
         return None if pad is None else self._vocab.get(pad, self.vocab_size)
 
     @functools.cached_property
     def _probe(self) -> str:
         """A short chat as the template writes it, or "" if it will not."""
+        return self._try(_PROBE)
+
+    def _try(self, messages: list[Message]) -> str:
         try:
-            return self.render(_PROBE, False) if self._template else ""
+            return self.render(messages, False) if self.has_template else ""
         except UsageError:
             return ""
 
-    def _turn_end(self) -> int | None:
-        """The special token, if any, with which the template closes an assistant's turn."""
-        _, answer, after = self._probe.rpartition(_PROBE[-1]["content"])
-        match = _any_of(self._backend.special).match(after.lstrip()) if answer else None
-        return self._vocab[match.group()] if match else None
+    def _closer(self) -> str:
+        """The marker, if any, with which the template closes an assistant's turn."""
+        markers = re.compile(rf"\s*({_any_of(self._backend.special).pattern}|<[^<>\s]+>)")
+
+        def after(text: str, message: Message) -> str:
+            _, found, rest = text.rpartition(message["content"])
+            return match[1] if found and (match := markers.match(rest)) else ""
+
+        if closer := after(self._probe, _PROBE[1]):
+            return closer
+        # The last turn may be left open. What closes earlier ones of both roles is no header.
+        longer = self._try([*_PROBE, {"role": "user", "content": "More"}])
+        return closer if (closer := after(longer, _PROBE[1])) == after(longer, _PROBE[0]) else ""
 
     def _distinct_pad(self) -> str:
         """A token that no text ends with: a spare special one if possible, else a new one."""
-        source = (self._template.source if self._template else "") + self._probe
+        source = "".join(template.source for template in self._templates.values()) + self._probe
         taken = {
             token for key, token in self._named.items() if key not in ("pad_token", "unk_token")
         }
@@ -216,11 +252,13 @@ def load_tokenizer(
     stop_ids: Sequence[int] = (),
     now: datetime | None = None,
     model: str | None = None,
+    variables: dict[str, Any] | None = None,
 ) -> Tokenizer:
     """Load from a folder, hub id or URL, or from a tokenizer.json or tokenizer.model itself.
 
     `chat_template` is auto, always, none or a file. `model` (default: `name`) has the config.json
-    and generation_config.json that list more end tokens. `now` is the date that templates print.
+    and generation_config.json that list more end tokens. `now` is the date that templates print,
+    and `variables` are what else they read, such as `enable_thinking`.
     """
     name = str(name)
     source, files = _read_files(name)
@@ -247,10 +285,25 @@ def load_tokenizer(
             f"read ({error}); give --tokenizer a complete {_JSON} or a sentencepiece model"
         ) from error
 
-    template = _choose_template(name, chat_template, files, config, now or datetime.now())
-    mode = chat_template if chat_template in _MODES else "auto"
+    named = choose_templates(name, chat_template, files, config, now or datetime.now())
+    if not named and chat_template == "always":
+        raise _no_template(name)
+    for key in variables or ():
+        if not any(template.reads(key) for template in named.values()):
+            notify(f"--chat-template-kwargs {key} has no effect: the chat template never reads it.")
+    mode = chat_template if chat_template in MODES else "auto"
     return Tokenizer(
-        name, files, config, backend, template, mode, system_prompt, model_eos, stop_ids
+        name,
+        files,
+        config,
+        backend,
+        None,
+        mode,
+        system_prompt,
+        model_eos,
+        stop_ids,
+        named,
+        variables,
     )
 
 
@@ -266,6 +319,8 @@ def _read_files(name: str) -> tuple[ModelFiles, dict[str, bytes]]:
         del places[_JSON], places[_SENTENCEPIECE]
         places[_JSON if path.suffix == ".json" else _SENTENCEPIECE] = path.name
     source = ModelFiles(folder)
+    more = [f"{MORE_TEMPLATES}/{file}" for file in ["tool_use.jinja"]]
+    places |= {place: place for place in more if place.endswith(".jinja")}
     paths = {filename: source.find(place) for filename, place in places.items()}
     files = {filename: path.read_bytes() for filename, path in paths.items() if path}
     if _JSON not in files and _SENTENCEPIECE not in files:
@@ -286,40 +341,16 @@ def _read_config(source: ModelFiles) -> dict[str, Any]:
     return config | special | {"added_tokens_decoder": decoder}
 
 
-def _choose_template(
-    name: str, choice: str, files: dict[str, bytes], config: dict[str, Any], now: datetime
-) -> ChatTemplate | None:
-    if choice == "none":
-        return None
-    if choice in _MODES:
-        text = _own_template(name, files, config)
-        if not text and choice == "always":
-            raise _no_template(name)
-        return ChatTemplate(text, name, now) if text else None
-    try:
-        with Path(choice).expanduser().open("rb") as file:
-            text = "".join(text_chunks(f"--chat-template {choice}", file))
-    except (OSError, ValueError) as error:
-        raise UsageError(
-            f"--chat-template {choice} cannot be read ({error}); "
-            "use auto, always, none or the path of a Jinja file"
-        ) from error
-    template = ChatTemplate(text, choice, now)
-    template.check()
-    return template
-
-
-def _own_template(name: str, files: dict[str, bytes], config: dict[str, Any]) -> str:
-    try:
-        text = files[_TEMPLATE].decode() if _TEMPLATE in files else config.get("chat_template")
-        if text is None or isinstance(text, str):
-            return text or ""
-        return {entry["name"]: entry["template"] for entry in text}.get("default", "")
-    except (ValueError, KeyError, TypeError) as error:
-        raise UsageError(
-            f"the chat template of {name} is neither UTF-8 text nor a list of named templates; "
-            "correct it, or give another with --chat-template FILE"
-        ) from error
+def _for_transformers_4(config: dict[str, Any], has_json: bool) -> dict[str, Any]:
+    """A tokenizer_config.json of transformers 5, in terms that 4 and 5 both read alike."""
+    config = dict(config)
+    if isinstance(config.get("extra_special_tokens"), list):  # 4 takes only a dict there
+        config["additional_special_tokens"] = config.pop("extra_special_tokens")
+    if has_json and ("backend" in config or config.get("tokenizer_class") == "TokenizersBackend"):
+        # 5 has saved its rules in tokenizer.json. 4 lacks some classes, and others redo the rules.
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+        config.setdefault("model_input_names", ["input_ids", "attention_mask"])
+    return config
 
 
 def _no_template(name: str) -> UsageError:

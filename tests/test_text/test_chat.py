@@ -79,6 +79,30 @@ def test_the_flag_beats_the_jinja_file_which_beats_the_config(tmp_path):
     assert load_tokenizer(tmp_path, str(tmp_path / "mine")).render([], False) == "flag"
 
 
+@pytest.mark.parametrize("as_files", [False])
+def test_named_templates_are_chosen_as_transformers_chooses_and_all_exported(tmp_path, as_files):
+    source, out, chat = tmp_path / "source", tmp_path / "out", [user("hi")]
+    named = {"default": "plain\n\n", "tool_use": "with tools", "rag": "with documents"}
+    with_template(source, [{"name": name, "template": text} for name, text in named.items()])
+    if as_files:
+        reference(source).save_pretrained(source)
+        assert (source / "additional_chat_templates/rag.jinja").exists()
+    ours, theirs = load_tokenizer(source), reference(source)
+    for tools in None, [], [{"name": "add"}]:
+        assert ours.render(chat, True, tools) == theirs.apply_chat_template(
+            chat, tools, tokenize=False
+        )
+    ours.save(out)
+    assert reference(out).chat_template == named
+    ours.save(out, distinct_pad=True)
+    assert reference(out).chat_template.keys() == named.keys()
+
+    (tmp_path / "mine").write_text("mine")
+    (ours := load_tokenizer(source, str(tmp_path / "mine"))).save(out)
+    assert ours.render(chat, True, [{"name": "add"}]) == "mine"
+    assert reference(out).chat_template == {"default": "mine", "rag": named["rag"]}
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_template_files_byte_order_mark_stays_out_of_prompts(tmp_path, encoding):
     with_template(tmp_path, None)

@@ -193,29 +193,55 @@ def test_a_reply_may_quote_the_end_token(tmp_path):
     assert trained_text(tokenizer, sample) == "a<|im_end|>b<|im_end|>c<|im_end|>d<|im_end|>"
 
 
-def test_a_template_with_no_end_token_gets_one_after_the_last_turn(tmp_path):
+def test_a_template_with_no_end_token_gets_one_after_every_turn(tmp_path):
     template = (
         "{% for m in messages %}{{ m.role }}: {{ m.content + '\n' }}{% endfor %}"
         "{% if add_generation_prompt %}assistant:{% endif %}"
     )
     tokenizer = bytewise(tmp_path, template)
     [sample] = encode_responses(tokenizer, "Q", [[assistant("a"), user("Q"), assistant("b")]])
-    assert trained_text(tokenizer, sample) == " a\n b<|im_end|>"
+    assert [trained_text(tokenizer, part) for part in sample.parts] == [
+        " a<|im_end|>",
+        " b<|im_end|>",
+    ]
+    assert tokenizer.decode(sample.later[0].prompt) == "user: Q\nassistant: a\nuser: Q\nassistant:"
+    assert tokenizer.decode(encode_prompt(tokenizer, [user("Q"), assistant("So ")])).endswith("So ")
 
 
-def test_a_template_that_drops_past_reasoning_still_trains_only_replies(tmp_path):
-    tokenizer = bytewise(tmp_path, FORGETFUL)
-    reply = [assistant("<think>long</think>a"), user("Q"), assistant("<think>y</think>b")]
+@pytest.mark.parametrize("first", ["<think>long</think>a", "<|im_end|></think>a"])
+def test_a_turn_that_history_rewrites_is_trained_whole_in_a_part_of_its_own(tmp_path, first):
+    tokenizer, second = bytewise(tmp_path, FORGETFUL), "<think>y</think>b"
+    reply = [assistant(first), user("Q"), assistant(second)]
     [sample] = encode_responses(tokenizer, [user("Q")], [reply])
-    assert trained_text(tokenizer, sample) == "a<|im_end|><think>y</think>b<|im_end|>"
-    with pytest.raises(UsageError, match="rewrites message 2"):
-        encode_responses(tokenizer, "Q", [[assistant("<|im_end|></think>a"), *reply[1:]]])
+    texts = [trained_text(tokenizer, part) for part in sample.parts]
+    assert texts == [first + "<|im_end|>", second + "<|im_end|>"]
+    assert sample.later[0].prompt == encode_prompt(tokenizer, [user("Q"), *reply[:2]])
+    assert encode_responses(tokenizer, [user("Q")], [reply], every_turn=False) == [*sample.later]
 
 
-def test_a_template_that_rewrites_the_prompt_is_refused(tmp_path):
+def test_a_template_that_rewrites_the_prompt_is_followed_unless_the_reply_decides_how(tmp_path):
     tokenizer = bytewise(tmp_path, "{{ messages | length }}" + FORGETFUL)
+    expected = Sample(encode_prompt(tokenizer, [user("Q")]), [97, IM_END])
+    assert encode_responses(tokenizer, [user("Q")], ["a"]) == [expected]
+    tokenizer = bytewise(tmp_path, "{{ messages[-1].content }}" + FORGETFUL)
     with pytest.raises(UsageError, match="rewrites what comes before message 2.*--chat-template"):
         encode_responses(tokenizer, [user("Q")], ["a"])
+
+
+@pytest.mark.parametrize("name", [SMOL, MISTRAL])
+def test_a_reply_takes_no_part_of_a_header_that_is_not_a_special_token(tmp_path, name):
+    (path := tmp_path / "t.jinja").write_text(
+        "{% for m in messages %}<{{ m.role }}>{{ m.content }}{{ eos_token }}{% endfor %}"
+        "{% if add_generation_prompt %}<assistant>{% endif %}"
+    )
+    tokenizer = load_tokenizer(name, str(path))
+    prompt = encode_prompt(tokenizer, [user("Q")])
+    assert (
+        tokenizer.encode("<user>Q" + end(tokenizer) + "<assistant><b>", False)[len(prompt) - 1]
+        != prompt[-1]
+    )
+    [sample] = encode_responses(tokenizer, [user("Q")], ["<b>é"])
+    assert sample.prompt == prompt and trained_text(tokenizer, sample) == "<b>é" + end(tokenizer)
 
 
 def test_extras_reach_the_template(tmp_path):

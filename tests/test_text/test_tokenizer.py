@@ -1,3 +1,4 @@
+import json
 import shutil
 from datetime import datetime
 
@@ -195,6 +196,32 @@ def test_transformers_loads_a_saved_tokenizer_with_its_template_and_pad(tmp_path
         # transformers' conversion of a sentencepiece file differs from sentencepiece on these.
         if not (name == MISTRAL and (text.startswith(" ") or "  " in text)):
             assert theirs.encode(text) == ours.encode(text)
+
+
+@pytest.mark.parametrize("kind", ["TokenizersBackend", "LlamaTokenizer", "GPT2Tokenizer"])
+def test_what_transformers_5_saved_is_exported_in_terms_that_4_has_too(tmp_path, kind):
+    style = "llama2" if kind == "LlamaTokenizer" else "llama3"
+    extra = {"tokenizer_class": kind, "extra_special_tokens": ["<tool>"]}
+    theirs, source, out = (
+        reference(write_bpe(tmp_path, style, **extra)),
+        tmp_path / "5",
+        tmp_path / "out",
+    )
+    theirs.save_pretrained(source)
+    load_tokenizer(source).save(out)
+    config = json.loads((out / "tokenizer_config.json").read_text())
+    assert config["tokenizer_class"] == "PreTrainedTokenizerFast"  # 4 runs tokenizer.json as it is
+    assert (
+        config["additional_special_tokens"] == ["<tool>"] and "extra_special_tokens" not in config
+    )
+    readers = (
+        load_tokenizer(out),
+        reference(out),
+        tokenizers.Tokenizer.from_file(str(out / "tokenizer.json")),
+    )
+    for text in awkward_texts(100, ["</s>", "<tool>"]):
+        ours, again, raw = (reader.encode(text) for reader in readers)
+        assert ours == again == raw.ids == theirs.encode(text)
 
 
 def test_distinct_pad_is_not_a_token_that_text_uses(tmp_path):

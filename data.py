@@ -199,9 +199,10 @@ def room(max_tokens: int, shared: int) -> int:
     """How large a batch may grow whose samples share this many tokens.
 
     If those fill over half the budget, they would run again for nearly every response. So the
-    batch may then hold as many others.
+    batch may then hold a budget of others, or as many as it shares if that is more.
     """
-    return max(max_tokens, 2 * shared) if shared >= _WORTH_ROOM else max_tokens
+    crowded = shared >= _WORTH_ROOM and 2 * shared > max_tokens
+    return shared + max(max_tokens, shared) if crowded else max_tokens
 
 
 def micro_batches(

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from data import Batch, Sample, micro_batches
 from kernels.logprobs import FusedLogprobs, torch_logprobs
+from kernels.norm import rms_norm
 from kernels.sdpa import causal_pays, query_runs, run_attention, score_mask
 
 
@@ -138,7 +139,7 @@ class RMSNorm(nn.Module):
         self.weight, self.eps = nn.Parameter(torch.ones(size)), eps
 
     def forward(self, x: Tensor) -> Tensor:  # Zhang and Sennrich 2019
-        return F.rms_norm(x.float(), self.weight.shape, self.weight.float(), self.eps)
+        return rms_norm(x.float(), self.weight.float(), self.eps)
 
 
 class Attention(nn.Module):

@@ -8,9 +8,12 @@ of its own under ~/.cache/plainrlhf/peers, unless TRL_PYTHON names an interprete
 """
 
 import json
+import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
@@ -18,9 +21,9 @@ from typing import Literal
 import tyro
 
 from bench.flops import matmul_rate
-from bench.runs import Result, run_ours, run_peer
+from bench.runs import ROOT, Result, run_ours, run_peer
 from bench.tables import SIDES, Results, comparison, machine
-from bench.workloads import MODEL, WORKLOADS, Job, Lengths, local_model, prepare
+from bench.workloads import MODEL, WORKLOADS, Job, Lengths, WorkName, local_model, prepare
 from infra.accel.compute import Compute
 from infra.errors import UsageError
 from infra.flags import Size
@@ -30,13 +33,7 @@ from kernels import onednn
 
 @dataclass(frozen=True)
 class Args:
-    # The workloads to run.
-    work: tuple[Literal["grpo", "dpo", "ppo", "grpo-long"], ...] = (
-        "grpo",
-        "dpo",
-        "ppo",
-        "grpo-long",
-    )
+    work: tuple[WorkName, ...] = ("grpo", "dpo", "ppo", "grpo-long")  # The workloads to run.
     model: str = MODEL  # Hub id or folder.
     steps: Size = 3  # Steps per process. The first is not counted.
     repeats: Size = 2  # Processes per side.
@@ -48,6 +45,9 @@ class Args:
     reuse: tuple[Path, ...] = ()  # Earlier JSON files, for the figures that are not measured now.
     out: Path | None = None  # The JSON file; by default a new one under runs/bench/.
     onednn: bool = True  # On a CPU where we use oneDNN, also time TRL with it and the head skip.
+    stock: bool = True  # Also time TRL with less than all that it can be lent.
+    other: Path | None = None  # Also time this copy of the project, such as an older release.
+    busy: bool = False  # Also time our sides beside a process that keeps one core busy.
 
 
 def check_lengths(found: list[Lengths], expected: list[Lengths], who: str) -> None:
@@ -77,19 +77,35 @@ def sides_to_run(job: Job, args: Args, known: dict[str, list[Result]]) -> list[s
     peers = ["trl", "trl-skip"] if args.head_skip and has_switch else ["trl"]
     if args.onednn and Compute().torch_device.type == "cpu" and onednn.is_faster():
         peers.append("trl-onednn")
+    peers = peers[0 if args.stock else -1 :] if job.work.beside_trl else []
+    own = ["ours", *["other"] * bool(args.other)]
+    own += ["busy", "other-busy"][: len(own) * args.busy]
     # Uneven lengths are those that we sampled, so TRL cannot run them without a run of ours.
     sampled = "ours" in known and len(known["ours"][0].lengths) >= job.steps
     if args.only == "trl" and (sampled or not job.stop_ids):
         return peers
-    return ["ours"] if args.only == "ours" else ["ours", *peers]
+    return own if args.only == "ours" else [*own, *peers]
+
+
+@contextmanager
+def busy_processes(count: int) -> Iterator[None]:
+    spinners = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(count)]
+    try:
+        yield
+    finally:
+        for spinner in spinners:
+            spinner.kill()
+            spinner.wait()
 
 
 def measure(
     job: Job, side: str, args: Args, flags: list[str], known: dict[str, list[Result]]
 ) -> Result:
     lengths = [job.work.lengths] * job.steps
-    if side == "ours":
-        result = run_ours(job, flags)
+    if not side.startswith("trl"):
+        checkout = args.other.resolve() if args.other and side.startswith("other") else ROOT
+        with busy_processes(side.endswith("busy")):
+            result = run_ours(job, flags, checkout)
         if job.stop_ids:  # only the prompts are fixed
             lengths = [
                 [(due[0], ran[1]) for due, ran in zip(job.work.lengths, step, strict=True)]

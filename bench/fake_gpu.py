@@ -28,14 +28,14 @@ class _Norm(torch.autograd.Function):
     """CUDA's RMSNorm is one kernel, which keeps its input and a number per row."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, shape: Any, weight: Tensor, eps: float) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         ctx.save_for_backward(x, weight, x.new_empty(x.shape[:-1]))
         return torch.empty_like(x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         x, weight, _ = ctx.saved_tensors
-        return torch.empty_like(x), None, torch.empty_like(weight), None
+        return torch.empty_like(x), torch.empty_like(weight), None
 
 
 def _graph(step: Any, device: torch.device) -> Any:
@@ -68,7 +68,7 @@ def gpu_paths() -> Iterator[None]:
         "infra.accel.fast_paths.FastPaths._first_right": lambda self, name, plugs, *_: plugs[:1],
         "infra.accel.fast_paths.cuda_graph": _graph,
         "infra.accel.flex._compiled": lambda: _Attention.apply,
-        "torch.nn.functional.rms_norm": _Norm.apply,
+        "model.rms_norm": _Norm.apply,
         "kernels.chunked_softmax.multiply": _multiply,
         "kernels.logits.multiply": _multiply,
         "kernels.cpu_linear._linears": lambda model: [],

@@ -12,20 +12,20 @@ import tempfile
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import tyro
 
 from bench.runs import command
 from bench.tables import PHASES, machine, table
-from bench.workloads import MODEL, WORKLOADS, local_model, prepare
+from bench.workloads import MODEL, WORKLOADS, WorkName, local_model, prepare
 
 Event = dict[str, Any]  # of a Chrome trace: `ts` and `dur` are in microseconds
 
 
 @dataclass(frozen=True)
 class Args:
-    work: Literal["grpo", "dpo", "ppo", "grpo-long"] = "grpo"  # The workload.
+    work: WorkName = "grpo"  # The workload.
     model: str = MODEL  # Hub id or folder.
     top: int = 8  # Operators per phase.
 

@@ -125,6 +125,8 @@ def grpo(spec: Spec, tokenizer: Any, watch: Stopwatch) -> Any:
         return result
 
     trainer.model.generate = generate
+    if config.use_transformers_continuous_batching:  # it takes no processors: run to the limit
+        trainer.generation_config.eos_token_id = -1
     trainer._generate_single_turn = watch.timed("generate", recorded)
     trainer._calculate_rewards = watch.timed("reward", trainer._calculate_rewards)
     watch.follow_models(trainer)

@@ -38,10 +38,10 @@ class Result:
     reused: str | None = None  # the date, if it comes from an earlier benchmark
 
 
-def command(job: Job, folder: Path, flags: Sequence[str] = ()) -> list[str]:
+def command(job: Job, folder: Path, flags: Sequence[str] = (), checkout: Path = ROOT) -> list[str]:
     """Our script's command line. It writes to `folder`/run."""
     work = job.work
-    words: list[Any] = [sys.executable, ROOT / f"{work.script}.py", "--model", job.model]
+    words: list[Any] = [sys.executable, checkout / f"{work.script}.py", "--model", job.model]
     words += ["--data", job.data, "--no-shuffle", "--cache-dir", folder / "cache"]
     words += ["--out-dir", folder / "run", "--steps", job.steps, "--lr", _LR]
     words += ["--batch-size", len(work.lengths), "--lora-rank", job.lora_rank]
@@ -52,16 +52,18 @@ def command(job: Job, folder: Path, flags: Sequence[str] = ()) -> list[str]:
         words += ["--max-new-tokens", work.new_tokens]
         fixed = ["--min-new-tokens", work.new_tokens]
         words += ["--stop-ids", *job.stop_ids] if job.stop_ids else fixed
+    if work.places:
+        words += ["--rollout-batch-size", work.places]
     if work.script == "ppo":
         words += ["--critic", "reward"]
     return [*map(str, words), *flags]
 
 
-def run_ours(job: Job, flags: Sequence[str] = ()) -> Result:
+def run_ours(job: Job, flags: Sequence[str] = (), checkout: Path = ROOT) -> Result:
     with tempfile.TemporaryDirectory() as name, open(Path(name, "log"), "w") as log:
         folder, launched, first_end = Path(name), time.time(), None
         metrics, steps = folder / "run" / "metrics.jsonl", list[dict[str, Any]]()
-        process = subprocess.Popen(command(job, folder, flags), stdout=log, stderr=log)
+        process = subprocess.Popen(command(job, folder, flags, checkout), stdout=log, stderr=log)
         try:
             while len(steps) < job.steps:
                 time.sleep(0.05 if first_end is None else 0.2)
@@ -79,7 +81,7 @@ def run_ours(job: Job, flags: Sequence[str] = ()) -> Result:
         samples = _read(folder / "run" / "samples.jsonl")
         slower = re.findall("falling back.*", (folder / "log").read_text())
 
-    if any(line.get("no_signal") for line in steps):
+    if not job.work.places and any(line.get("no_signal") for line in steps):
         sys.exit("a group's rewards were all equal, so its update may have been skipped")
     phases = [
         {key.removeprefix("seconds/"): x for key, x in line.items() if key.startswith("seconds/")}

@@ -18,6 +18,9 @@ from model import Config
 
 SIDES = {
     "ours": "ours",
+    "busy": "ours, beside a busy process",
+    "other": "other checkout",
+    "other-busy": "other checkout, beside a busy process",
     "trl": "TRL",
     "trl-skip": "TRL, head skip",
     "trl-onednn": "TRL, head skip, oneDNN",
@@ -95,7 +98,8 @@ def comparison(results: Results, config: Config, rate: float) -> str:
             totals.append(
                 [work, name, f"{seconds:.2f}", spread, f"{memory:.2f}", first_step, *ratios]
             )
-            details.append([work, name, *_details(runs, WORKLOADS[work].script, config, rate)])
+            if not WORKLOADS[work].places:
+                details.append([work, name, *_details(runs, WORKLOADS[work].script, config, rate)])
             notes.append(f"- {work}, {SIDES[side]}: {runs[0].settings}\n")
         # Only reused figures can differ: from another number of steps, or other random draws.
         drawn = {json.dumps(run.lengths) for runs in sides.values() for run in runs}

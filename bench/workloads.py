@@ -31,6 +31,9 @@ class Workload:
     # likely, which gives every model the same geometric distribution of lengths.
     stop_one_in: int | None = None
     peer_micro_batch: int | None = None  # on a CPU; by default the whole step
+    preamble: int = 0  # of each prompt's tokens, those that all of a step's have in common
+    places: int | None = None  # responses at a time. Such a workload only generates.
+    beside_trl: bool = True
 
     @property
     def group_size(self) -> int:
@@ -65,7 +68,13 @@ WORKLOADS = {
         peer_micro_batch=4,
     ),
     "grpo-long": Workload("grpo", groups(2, 32, 8, 256), stop_one_in=96, peer_micro_batch=4),
+    "grpo-preamble": Workload("grpo", groups(8, 432, 4, 32), peer_micro_batch=2, preamble=400),
+    "grpo-prompt": Workload("grpo", groups(1, 2000, 8, 32), beside_trl=False),
+    "generation": Workload(
+        "grpo", groups(32, 16, 8, 192), 0.0, stop_one_in=32, places=32, beside_trl=False
+    ),
 }
+WorkName = Literal["grpo", "dpo", "ppo", "grpo-long", "grpo-preamble", "grpo-prompt", "generation"]
 
 
 def local_model(name: str) -> str:
@@ -90,10 +99,10 @@ def make_rows(work: Workload, tokenizer: Tokenizer, steps: int) -> list[dict[str
     def text(tokens: int) -> str:
         return "".join(rng.choices(pieces, k=tokens))
 
-    rows = []
+    rows, preamble = [], text(work.preamble)
     # TRL's PPO always shuffles, so only a data set of one batch gives both sides the same rows.
     for prompt, responses in work.lengths * (1 if work.script == "ppo" else steps):
-        rows.append({"prompt": text(prompt - opening)})
+        rows.append({"prompt": preamble + text(prompt - work.preamble - opening)})
         if work.script == "dpo":  # both sides add an end token
             rows[-1] |= {"chosen": text(responses[0] - 1), "rejected": text(responses[1] - 1)}
     return rows
@@ -120,7 +129,8 @@ class Job:
 
 def prepare(work: Workload, model: str, steps: int, folder: Path, scorer: str = "") -> Job:
     """`scorer` is PPO's reward model; by default the model itself, with a random head."""
-    tokenizer, data, reward = load_tokenizer(model), folder / "rows.jsonl", f"{REWARD}:reward"
+    tokenizer, data = load_tokenizer(model), folder / "rows.jsonl"
+    reward = f"{REWARD}:{'tied' if work.places else 'reward'}"
     data.write_text("".join(json.dumps(row) + "\n" for row in make_rows(work, tokenizer, steps)))
     if work.script == "ppo":
         reward = scorer or _with_random_head(model, tokenizer, folder / "reward")

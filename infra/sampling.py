@@ -95,8 +95,8 @@ class Sampler:
         return self.inputs.loader.next()
 
     def held_out_batches(self, group_size: int) -> Iterator[list[Example]]:
-        """The held-out rows, as many at a time as the ranks generate for."""
-        size = max(1, self.args.rollout_batch_size // group_size) * ranks.world.size
+        """The held-out rows, enough at a time that a place which frees up is filled again."""
+        size = max(1, 4 * self.args.rollout_batch_size // group_size) * ranks.world.size
         return self.inputs.held_out_batches(size)
 
     def generate(

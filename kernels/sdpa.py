@@ -7,23 +7,26 @@ card. Otherwise it leaves the math back end, whose memory is quadratic for each 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 _ALIGNMENT = 16  # of a mask's rows; CUDA's kernel would pad a copy for each layer
 _SHORT_RUN = 128  # tokens up to which a call's overhead outweighs its work
 _MASKED_ROWS = 1024  # the most in a mask that could be done without, so that memory stays linear
+_repeated = WeakTensorKeyDictionary()  # a mask for each query head, made once for all layers
 
 
 def query_runs(sizes: list[int], seen_until: Tensor) -> list[tuple[int, Tensor]]:
     """Cut a tree's tokens into runs of whole segments: each one's size, and the keys that it sees.
 
     Short segments share a run. So do longer ones under a much longer context, which is then
-    copied once for them all.
+    copied once for them all. Unrelated trees never do, so that each rounds as it would alone.
     """
-    runs, start, segment = [], 0, 0
+    runs, start, segment, reach = [], 0, 0, seen_until.cummax(dim=0).values.tolist()
     while segment < len(sizes):
         context = (seen_until[:start] > start).nonzero()[:, 0]
         size, segment = sizes[segment], segment + 1
-        while segment < len(sizes) and size + sizes[segment] <= _joint_rows(len(context)):
+        most = min(_joint_rows(len(context)), reach[start] - start)
+        while segment < len(sizes) and size + sizes[segment] <= most:
             size, segment = size + sizes[segment], segment + 1
         runs.append((size, torch.cat([context, torch.arange(start, start + size)])))
         start += size
@@ -57,6 +60,12 @@ def score_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
 
 def grouped_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
     """q [H, T, D] over k and v [K, S, D] -> [H, T, D]. With no `mask` [T, S], it is causal."""
+    if mask is not None and q.is_cpu and len(mask) <= _SHORT_RUN:  # its kernel likes more rows
+        rows = q.reshape(1, len(k), -1, q.size(2))  # all of a key/value head's queries
+        if len(_repeated.get(mask, ())) != rows.size(2):
+            _repeated[mask] = mask.repeat(len(q) // len(k), 1)
+        out = F.scaled_dot_product_attention(rows, k[None], v[None], _repeated[mask])
+        return out.reshape(q.shape)
     q = q.unflatten(0, (len(k), -1))  # each key/value head is a batch of its own
     k, v = (x[:, None].expand(-1, q.size(1), -1, -1) for x in (k, v))
     return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None).flatten(0, 1)

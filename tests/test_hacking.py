@@ -33,7 +33,7 @@ from model import Output
 FORKS = re.findall(
     r"Start from `cp (\S+) (\S+)`.*?```diff\n(.*?)```", (ROOT / "docs/hacking.md").read_text(), re.S
 )
-NAMES = ["cispo", "simpo", "tool", "tool_ppo"]
+NAMES = ["carry", "cispo", "simpo", "tool", "tool_ppo"]
 PAIRS = [("1+1=", "2", "eleven"), ("The sky is", " blue today", " red"), ("Hi", "!", "... what?")]
 LIMIT = 22  # of the tool's rollouts: some of their second generations are cut off
 
@@ -80,6 +80,7 @@ def options(tiny_lm, tmp_path_factory):
         "cispo": (tiny_lm, common, *rl, "--max-new-tokens 5 --clip-high 0.1 --eval-group-size 2"),
         "tool": (*tool, "--eval-group-size 2"),
         "tool_ppo": (*tool, "--critic policy"),
+        "carry": (*tool[:-1], "--max-new-tokens 40 --lr 1e-2 --kl-coeff 0 --max-importance 1.2"),
     }
 
 
@@ -195,7 +196,36 @@ def test_a_step_in_which_nothing_calls_the_tool_is_one_of_grpo(options, tiny_lm,
     assert ours.samples() == theirs.samples()
 
 
-@pytest.mark.parametrize("fork", NAMES)
+def test_carried_tokens_are_weighted_by_how_much_likelier_they_have_become(options, tmp_path):
+    trace = traced("carry", tmp_path, "--model", *options["carry"], "--steps 2")
+    model, samples = load(options["carry"][0]), [s for s in trace.samples() if s["step"] == 2]
+    set_weights(model, trace.weights[1])
+    rewards = torch.tensor([s["reward"] for s in samples]).view(3, 4)
+    advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-6)
+    terms, mixed = [], 0
+    for sample, advantage in zip(samples, advantages.flatten(), strict=True):
+        ids = sample["response_ids"]
+        assert ids[-1] == IM_END or len(ids) == 40
+        logp = logprobs(model, sample["prompt_ids"], ids)[0]
+        ratio = (logp.detach() - torch.tensor(sample["logprobs"])).exp()
+        mixed += abs(ratio[0] - 1) > 0.01 and abs(ratio[-1] - 1) < 1e-4
+        terms.append(-advantage * ratio.clamp(max=1.2) * logp)
+    torch.cat(terms).mean().backward()
+    assert mixed
+    assert_same_gradient(trace.gradients[1], gradients(model))
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_run_that_carries_stragglers_resumes_exactly(options, tmp_path, ranks):
+    flags = "--model", *options["carry"], "--device cpu --schedule constant --resume --out-dir"
+    for name, steps in ("whole", 3), ("cut", 1), ("cut", 3):
+        words = "carry", *flags, tmp_path / name, "--steps", steps
+        run(*words) if ranks == 1 else torchrun(ranks, *words).succeeded()
+    whole, cut = (tmp_path / name / "final/model.safetensors" for name in ("whole", "cut"))
+    assert whole.read_bytes() == cut.read_bytes()
+
+
+@pytest.mark.parametrize("fork", NAMES[1:])
 def test_two_ranks_train_a_fork_as_one_process_does(fork, options, tmp_path):
     flags = "--model", *options[fork], "--steps 2 --adam-eps 1e-4 --device cpu --out-dir"
     run(fork, *flags, tmp_path / "one")

@@ -1,5 +1,6 @@
 import json
 from dataclasses import asdict
+from os.path import commonprefix
 
 import pytest
 import torch
@@ -24,7 +25,9 @@ def test_rows_have_the_stated_token_counts(tiny_lm):
     assert prompts["grpo"] == [128] * 6 and prompts["grpo-long"] == [32] * 6
     assert (len(prompts["ppo"]), min(prompts["ppo"]), max(prompts["ppo"])) == (16, 32, 64)
     shapes = [(WORKLOADS[k].group_size, WORKLOADS[k].new_tokens) for k in rows if k != "dpo"]
-    assert shapes == [(8, 32), (1, 32), (8, 256)]
+    assert shapes == [(8, 32), (1, 32), (8, 256), (4, 32), (8, 32), (8, 192)]
+    assert set(prompts["grpo-preamble"]) == {432}
+    assert len(commonprefix([row["prompt"] for row in rows["grpo-preamble"]])) == 400
     assert len(stop_ids(WORKLOADS["grpo-long"], 49_152)) == 512
 
     assert len({row["prompt"] for row in rows["dpo"]}) == 12  # or the reference would be cached

@@ -56,9 +56,10 @@ def test_a_prompt_is_shared_whatever_its_length(prompt):
     assert sum(len(hand) > 0 for hands in deal(samples, 2048, 2) for hand in hands) <= 2
 
 
-def test_a_batch_passes_its_budget_only_to_twice_what_it_shares():
-    samples = [Sample([1] * 1500, [i] * 501) for i in range(7)]
-    assert [len(b.tokens) for b in micro_batches(samples, 2048)] == [3000, 3000, 2000]
+def test_a_batch_passes_its_budget_only_by_what_it_shares_if_that_is_over_half():
+    for prompt, sizes in [(1000, [2000] * 3 + [1500]), (1500, [3500, 3000]), (3000, [6000, 3500])]:
+        samples = [Sample([1] * prompt, [i] * 501) for i in range(7)]
+        assert [len(b.tokens) for b in micro_batches(samples, 2048)] == sizes
     unrelated = [Sample([i] * 1500, [0] * 2) for i in range(3)]
     assert [len(b.tokens) for b in micro_batches(unrelated, 2048)] == [1501] * 3
 

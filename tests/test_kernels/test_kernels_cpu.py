@@ -14,6 +14,7 @@ from infra.accel.compute import Compute
 from infra.hf.weights import load_lm
 from kernels import cpu_linear, onednn
 from kernels.cpu_linear import thin_linear, thin_linears
+from kernels.norm import rms_norm
 from model import Config, Transformer
 
 
@@ -103,3 +104,16 @@ def test_a_dropped_model_is_freed_at_once(products):
     weight = weakref.ref(model.layers[0].mlp.up_proj.weight)
     del model
     assert weight() is None
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (7, 64), (5, 3, 24)])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_the_norms_short_backward_equals_autograd_in_float64(shape, frozen):
+    generator = torch.Generator().manual_seed(0)
+    x, upstream = torch.randn(2, *shape, generator=generator) + 2
+    weight = torch.randn(shape[-1], generator=generator).requires_grad_(not frozen)
+    inputs = [x.requires_grad_()] + [weight] * (not frozen)
+    exact = x.double() * (x.double().square().mean(-1, keepdim=True) + 0.1).rsqrt() * weight
+    with torch.autocast("cpu", torch.bfloat16):
+        found = torch.autograd.grad(rms_norm(x, weight, 0.1), inputs, upstream)
+    torch.testing.assert_close(found, torch.autograd.grad(exact, inputs, upstream.double()))

@@ -19,7 +19,7 @@ from scripts import command, evaluations, read_lines, run, steps, write_lines
 from tiny import edit_json, make_model
 
 import ppo
-from infra import sampling
+from generate import Engine
 from infra.hf import weights
 
 STOP, LIMIT, SEPARATOR = ord("."), 8, ","
@@ -448,21 +448,20 @@ def assert_same_training(a, b):
     torch.testing.assert_close(final(a), final(b), atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize(("size", "prompts"), [(1, 1), (5, 2)])
-def test_the_rollout_batch_size_caps_generation_and_changes_nothing(
-    train, monkeypatch, size, prompts
-):
-    flags, counts, original = {"minibatch_size": 4, "eval_data": "{data}"}, [], sampling.generate
+@pytest.mark.parametrize("size", [1, 5])
+def test_the_rollout_batch_size_caps_generation_and_changes_nothing(train, monkeypatch, size):
+    flags, counts, step = {"minibatch_size": 4, "eval_data": "{data}"}, [], Engine.step
 
-    def spy(model, prompts, sampling, group_size, decode, max_tokens):
-        counts.append(len(prompts) * group_size)
-        assert max_tokens == 700
-        return original(model, prompts, sampling, group_size, decode, max_tokens)
+    def spy(engine):
+        ended = step(engine)
+        counts.append(len(engine.running) + len(ended))
+        assert engine.max_tokens == 700
+        return ended
 
     whole = train(**flags)
-    monkeypatch.setattr(sampling, "generate", spy)
+    monkeypatch.setattr(Engine, "step", spy)
     split = train(rollout_batch_size=size, micro_batch_tokens=700, **flags)
-    assert max(counts) == 2 * prompts
+    assert max(counts) == size
     assert_same_training(whole, split)
     first, second = ([s["response_ids"] for s in samples(out, "eval")] for out in (whole, split))
     assert first == second

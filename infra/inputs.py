@@ -47,7 +47,7 @@ _BASE = "the model under the adapters"
 class ModelArgs:
     """The model and its tokenizer."""
 
-    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"  # Hub id, folder or fsspec URL.
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"  # owner/name[@revision], folder or URL.
     from_scratch: bool = False  # Start from random weights; --model needs only a config.json.
     tokenizer: str | None = None  # A tokenizer other than the model's own.
     # auto (chats only), always (strings too, as a user's turn), none, or a Jinja file.

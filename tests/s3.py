@@ -1,5 +1,6 @@
 """An S3 server on loopback. To use it in a test module: `from s3 import s3  # noqa: F401`."""
 
+import functools
 import os
 import uuid
 
@@ -40,3 +41,32 @@ def s3(monkeypatch):
     finally:
         driver.clear_instance_cache()
         server.stop()
+
+
+@pytest.fixture
+def s3_prefix(s3, monkeypatch):
+    """The URL of a prefix, outside which nothing may be read, written or listed.
+
+    Like S3 towards those who may not list the whole bucket, it calls a missing key forbidden.
+    """
+    from moto.server import DomainDispatcherApplication
+    from werkzeug import Request, Response
+
+    serve = DomainDispatcherApplication.__call__
+    denied = Response("<Error><Code>AccessDenied</Code><Message>Denied</Message></Error>", 403)
+
+    def guarded(self, environ, start_response):
+        request = Request(environ, populate_request=False, shallow=True)
+        key = request.path[1:].partition("/")[2]
+        if not (key or request.args.get("prefix", "")).startswith("team/") and (
+            "delete" not in request.args
+        ):
+            return denied(environ, start_response)
+        response = Response.from_app(functools.partial(serve, self), environ, buffered=True)
+        return (denied if key and response.status_code == 404 else response)(
+            environ, start_response
+        )
+
+    monkeypatch.setattr(DomainDispatcherApplication, "__call__", guarded)
+    fsspec.filesystem("s3").invalidate_cache()
+    return f"{s3}/team"

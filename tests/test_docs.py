@@ -70,7 +70,7 @@ def test_each_flag_of_a_command_belongs_to_its_program(page):
 def test_each_flag_in_the_text_exists(page):
     code = [block for language, block in FENCE.findall(PAGES[page]) if language == "diff"]
     added = re.findall(r"^\+    (\w+): .* = ", "".join(code), re.MULTILINE)  # a fork's own fields
-    text = re.sub(r"\b(pip|git|pytest|make|ruff) [^`\n]*", "", PAGES[page])
+    text = re.sub(r"\b(pip|git|pytest|make|ruff|hf) [^`\n]*", "", PAGES[page])
     unknown = set(FLAG.findall(text)) - {config.spell(name) for name in added}
     for flag in unknown.difference(*map(known, SCRIPTS)):
         field = re.compile(rf"\b{flag[2:].removeprefix('no-').replace('-', '_')}: ")

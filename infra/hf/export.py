@@ -34,7 +34,7 @@ _STALE = (
     "adapter/adapter_*",
 )
 # These describe the source's files or code, not ours.
-_SOURCE_ONLY = ("_name_or_path", "auto_map", "transformers_version", "transformers_weights")
+_SOURCE_ONLY = ("_name_or_path", "auto_map", "transformers_weights")
 _LABEL_KEYS = ("id2label", "label2id", "num_labels", "problem_type", "step_separator")
 _HEADS = ("lm_head.weight", "score.weight")
 _DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
@@ -110,6 +110,11 @@ def _config(model: Transformer, raw: dict[str, Any]) -> dict[str, Any]:
     head = "SequenceClassification" if model.lm_head is None else "CausalLM"
     config["architectures"] = [f"{raw['model_type'].capitalize()}For{head}"]
     config["tie_word_embeddings"] = model.config.tied
+    # With no version, or a late 4.57, that release takes any large tokenizer for Mistral's faulty
+    # one. A real Mistral's may be that one, and so keeps whatever its source said.
+    version = str(raw.get("transformers_version") or "")
+    if raw["model_type"] != "mistral" and (not version or version.startswith("4.57.")):
+        config["transformers_version"] = "5.0.0"
     if model.lm_head is None:  # the default is two labels
         config |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
 
@@ -172,9 +177,7 @@ def _write_adapter(model: Transformer, source: str, folder: Path) -> None:
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM" if is_lm else "SEQ_CLS",
-        "base_model_name_or_path": os.path.abspath(source)
-        if os.path.isdir(source)
-        else redact(source),
+        **_base(source),
         "r": lora.rank,
         "lora_alpha": lora.alpha,
         "target_modules": sorted({name.rpartition(".")[2] for name in layers}),
@@ -185,6 +188,14 @@ def _write_adapter(model: Transformer, source: str, folder: Path) -> None:
     _write_json(folder / "adapter_config.json", config)
     named = {f"base_model.model.{key}": _as_held(x) for key, x in tensors.items()}
     _write_safetensors(folder / "adapter_model.safetensors", named)
+
+
+def _base(source: str) -> dict[str, str]:
+    """Where PEFT finds the model under an adapter."""
+    if repo := ModelFiles(source).repo:
+        return {"base_model_name_or_path": repo.name, "revision": repo.commit}
+    place = os.path.abspath(source) if os.path.isdir(source) else redact(source)
+    return {"base_model_name_or_path": place}
 
 
 def _write_weights(tensors: dict[str, _Pending], folder: Path) -> None:

@@ -122,7 +122,7 @@ def _tensors(name: str) -> _Tensors:
     for path in paths:
         list_file = _list_safetensors if path.suffix == ".safetensors" else bins.stored
         for stored in list_file(path):
-            key = stored.key.removeprefix("model.")
+            key = _uncompiled(stored.key).removeprefix("model.")
             module, _, leaf = key.rpartition(".")
             key = f"score.{leaf}" if module in _SCORE_MODULES else key
             if key in tensors:
@@ -133,6 +133,11 @@ def _tensors(name: str) -> _Tensors:
             if not key.endswith("rotary_emb.inv_freq"):  # old files hold this constant
                 tensors[key] = stored
     return tensors
+
+
+def _uncompiled(key: str) -> str:
+    """torch.compile puts its wrapper's name into the keys of a model, or of each of its blocks."""
+    return key.replace("_orig_mod.", "")
 
 
 def _shards(files: ModelFiles, index_name: str) -> list[Path]:
@@ -241,7 +246,7 @@ def _checked(name: str, head: str, from_scratch: bool) -> tuple[Config, _Tensors
 
 def _check_lm_head(name: str, config: Config, tensors: _Tensors) -> None:
     # A classifier's config may still say "tied", but its training has forgotten that head.
-    classifier = any(x.key == _SCORE for x in tensors.values())
+    classifier = any(_uncompiled(x.key) == _SCORE for x in tensors.values())
     if _LM_HEAD not in tensors and (classifier or not config.tied):
         raise UsageError(
             f"{name} has no lm_head.weight, so it cannot write text; give a causal language model"

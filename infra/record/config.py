@@ -20,7 +20,10 @@ from infra.rows.text_files import read_text
 _T = TypeVar("_T")
 FORMAT_VERSION = 1
 # What a run's config.json holds beside the flags.
-RECORD_KEYS = ("format_version", "script", "command", "versions", "started", "run_uuid")
+RECORD_KEYS = (
+    *("format_version", "script", "command", "versions", "started", "run_uuid"),
+    "hub_commits",
+)
 _NAMES = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}
 _BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}  # annotated_types'
 

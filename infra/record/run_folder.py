@@ -27,6 +27,7 @@ from infra.record.program import program
 from infra.record.run_layout import LOGS, OUTPUTS, step_folders, step_of
 from infra.record.uploads import Remote
 from infra.storage import atomic
+from infra.storage.hub_repos import pin_commits, used_commits
 from infra.storage.urls import HIDDEN, redact
 
 # Flags that say how long, where and how a run goes, but not what the experiment is.
@@ -45,7 +46,7 @@ _IMPLIED = {
     **{"param_dtype": "float32", "optim_dtype": "float32"},
 }
 # May change where a checkpoint has the fingerprints of the rows.
-_DATA = {"data", "eval_data", "encoding"}
+_DATA = {"data", "eval_data", "encoding", "data_revision"}
 _SHARING_SECONDS = 65  # NFS may show an old listing of a folder for a minute
 _locked: WeakSet["RunFolder"] = WeakSet()
 
@@ -70,7 +71,9 @@ class RunFolder:
         self.remote: Remote | None = None
         self.uuid: str | None = uuid.uuid4().hex  # rank 0's counts; older runs have none
         self._writes = ranks.world.rank == 0
+        self._commits: list[dict[str, str]] = []  # of hub repositories, if the run is resumed
         self.path, self.name, self.started = ranks.first(self._open, flags)
+        pin_commits(ranks.first(lambda: self._commits))
         if ranks.world.size > 1:
             try:
                 self._check_shared()
@@ -191,6 +194,7 @@ class RunFolder:
                 remote.remove("final")
         self.started = datetime.fromisoformat(record["started"])  # chat templates may print it
         self.uuid = record.get("run_uuid")
+        self._commits = record.get("hub_commits", [])
 
     def _check_same(self, record: dict[str, Any], data_may_move: bool) -> None:
         free = _MAY_CHANGE - ({"eval_every"} if self.flags["patience"] else set())
@@ -260,6 +264,7 @@ class RunFolder:
             "started": self.started.isoformat(),
             "run_uuid": self.uuid,
             "versions": versions,
+            "hub_commits": used_commits(),
         }
         with atomic.replacing(self.path / "config.json") as scratch:
             scratch.write_text(json.dumps(record | self.flags, indent=2) + "\n")

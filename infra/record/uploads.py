@@ -21,6 +21,7 @@ class Remote:
 
     def __init__(self, url: str, folder: Path) -> None:
         self.name, self.folder = redact(url).rstrip("/"), folder
+        self._url = url
         self._sent: set[tuple[str, int]] = set()  # folders, with the time they were written
         with self._explained():
             self.fs, root = fsspec.core.url_to_fs(url)
@@ -31,10 +32,12 @@ class Remote:
     def has(self, name: str) -> bool:
         with self._explained():
             self.fs.invalidate_cache()
-            return self.fs.exists(f"{self.root}/{name}")
+            return urls.exists(self.fs, f"{self.root}/{name}")
 
     def record(self) -> dict[str, Any]:
         """The run's config.json; empty if there is none, or it is something else."""
+        if not self.has("config.json"):
+            return {}
         with self._explained(), suppress(FileNotFoundError, ValueError):
             content = json.loads(self.fs.cat_file(f"{self.root}/config.json"))
             if isinstance(content, dict) and "command" in content:
@@ -81,7 +84,7 @@ class Remote:
             newer = newest and (newer_than is None or step_of(newest[0]) > step_of(newer_than))
             if newer or newer_than is None:
                 for name in _FILES:
-                    if self.fs.exists(f"{self.root}/{name}"):
+                    if urls.exists(self.fs, f"{self.root}/{name}"):
                         with atomic.replacing(self.folder / name) as scratch:
                             urls.download(self.fs, f"{self.root}/{name}", scratch)
             if newer:
@@ -116,14 +119,14 @@ class Remote:
                 names = [p.rpartition("/final/")[2] for p in self.fs.find(f"{self.root}/final")]
                 for name in sorted(names, key="config.json".__eq__):
                     target = f"{self.root}/exports/{made[-1]}/{name}"
-                    self.fs.makedirs(target.rpartition("/")[0], exist_ok=True)
+                    self._make_parent(target)
                     self.fs.cp_file(f"{self.root}/final/{name}", target)
             self.remove("final")
 
     def remove(self, name: str) -> None:
         with self._explained():
             for path in (f"{self.root}/{name}/{_marker(name)}", f"{self.root}/{name}"):
-                if self.fs.exists(path):
+                if urls.exists(self.fs, path):
                     self.fs.rm(path, recursive=True)
 
     def _steps(self, parent: str, whole: bool = True) -> list[str]:
@@ -135,13 +138,18 @@ class Remote:
         names = [path.split("/")[-2 if whole else -1] for path in paths]
         return sorted((name for name in names if name[5:].isdigit()), key=step_of)
 
+    def _make_parent(self, path: str) -> None:
+        """Object stores have no folders, and their drivers would look for, or make, the bucket."""
+        if not any(name in self.fs.protocol for name in ("s3", "gs", "abfs")):
+            self.fs.makedirs(path.rpartition("/")[0], exist_ok=True)
+
     def _put(self, file: Path) -> None:
         target = f"{self.root}/{file.relative_to(self.folder).as_posix()}"
         if "file" in self.fs.protocol:  # an object store's upload is atomic; a copy is not
             with atomic.replacing(Path(target)) as scratch:
                 urls.upload(self.fs, file, str(scratch))
         else:
-            self.fs.makedirs(target.rpartition("/")[0], exist_ok=True)
+            self._make_parent(target)
             urls.upload(self.fs, file, target)
 
     def _put_folder(self, folder: Path) -> None:
@@ -151,7 +159,7 @@ class Remote:
         marker = folder / _marker(name)
         there = f"{self.root}/{name}/{marker.name}"
         # A checkpoint that is already there stays: for a while it would be nowhere.
-        same = name.startswith("checkpoints") and self.fs.exists(there)
+        same = name.startswith("checkpoints") and urls.exists(self.fs, there)
         if not (same and self.fs.cat_file(there) == marker.read_bytes()):
             self.remove(name)
             for file in sorted(filter(Path.is_file, folder.rglob("*")), key=marker.__eq__):
@@ -164,7 +172,7 @@ class Remote:
         self._sent.add((name, (self.folder / name).stat().st_mtime_ns))
 
     def _explained(self) -> AbstractContextManager[None]:
-        return remote_errors(self.name, "reached")
+        return remote_errors(self._url, "reached")
 
 
 def _marker(name: str) -> str:

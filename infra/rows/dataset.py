@@ -20,6 +20,7 @@ from data import Example
 from infra.errors import UsageError
 from infra.flags import NonNegative, Positive, Size
 from infra.rows.examples import Recipe
+from infra.rows.hub_datasets import check_revisions
 from infra.rows.shapes import Kind
 from infra.rows.sources import DataFile, resolve
 from infra.rows.task_order import with_later_tasks
@@ -54,6 +55,8 @@ class DataArgs:
     cache_dir: str | None = None  # For tokenised data; by default ~/.cache/plainrlhf.
     # Of the data files, such as cp1250; by default Unicode, or else Windows-1252 with a note.
     encoding: str | None = None
+    # The branch, tag or commit of the hub data sets; owner/name=REVISION for one of several.
+    data_revision: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.data_weights and len(self.data_weights) != len(self.data):
@@ -147,6 +150,7 @@ def load_data(
         every_turn,
     )
     train_sources, eval_sources = _sources(args, task)
+    check_revisions(args.data_revision, (f for x in train_sources + eval_sources for f in x.files))
     if task and args.task:
         count = len(train_sources)
         sources = with_later_tasks(train_sources + eval_sources, task, rewards)
@@ -212,36 +216,37 @@ def _max_len(args: DataArgs, max_positions: int, reserve: int) -> int:
 def _sources(args: DataArgs, task: ModuleType | None) -> tuple[list[Source], list[Source]]:
     if not args.data:
         raise UsageError(f"give --data: a file, or one of the tasks {', '.join(builtin_tasks())}")
-    train = [_source(spec, "train", task) for spec in args.data]
+    train = [_source(spec, "train", task, args.data_revision) for spec in args.data]
     if args.eval_data or args.eval_split:
-        return train, [_source(spec, "eval", task) for spec in args.eval_data]
+        return train, [_source(spec, "eval", task, args.data_revision) for spec in args.eval_data]
     own = [spec for spec in args.data if _brings(find_task(spec), "eval")]
-    return train, [_source(spec, "eval", task) for spec in own]
+    return train, [_source(spec, "eval", task, args.data_revision) for spec in own]
 
 
 def _brings(task: ModuleType | None, split: str) -> bool:
     return hasattr(task, "rows") or split in getattr(task, "FILES", {})
 
 
-def _source(spec: str, split: str, files_task: ModuleType | None) -> Source:
+def _source(
+    spec: str, split: str, files_task: ModuleType | None, revisions: Sequence[str]
+) -> Source:
     task = find_task(spec)
     if task is None:
-        return Source(spec, files_task, _files(spec, split), split)
+        return Source(spec, files_task, _files(spec, split, revisions), split)
     if not _brings(task, split):
         raise UsageError(
             f"{spec} has no {split} rows; define rows(split) or FILES[{split!r}] in it"
         )
     name = spec if split == "train" else f"{spec} (eval)"
-    return Source(
-        name, task, [] if hasattr(task, "rows") else _files(task.FILES[split], split), split
-    )
+    files = [] if hasattr(task, "rows") else _files(task.FILES[split], split, revisions)
+    return Source(name, task, files, split)
 
 
-def _files(spec: str, split: str) -> list[DataFile]:
+def _files(spec: str, split: str, revisions: Sequence[str]) -> list[DataFile]:
     errors = []
     for name in ["train"] if split == "train" else ["test", "validation"]:
         try:
-            return resolve(spec, default_split=name)
+            return resolve(spec, name, revisions)
         except UsageError as error:
             errors.append(error)
     raise errors[0]

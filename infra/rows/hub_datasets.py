@@ -1,20 +1,21 @@
 """A Hugging Face data set, `owner/name[:config][@split]`, as files in the hub's own cache."""
 
-import json
+import os
 import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 import yaml
 from fsspec.utils import glob_translate
-from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
-from infra.errors import UsageError, notify
+from infra.errors import UsageError, notify, require
 from infra.rows.text_files import read_text
-from infra.storage import atomic
 from infra.storage.files import DataFile, LocalFile, format_suffix, is_clutter, is_data
-from infra.storage.urls import remote_errors
+from infra.storage.hub_repos import HubRepo, open_repo
 
 HUB_SPEC = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([^@:]+))?(?:@([^@/]+))?")
 
@@ -29,12 +30,20 @@ _IN_FILE_NAME = r"(^|[-._ 0-9/])({})[-._ 0-9][^/]*$"
 _PREFERRED = [".txt", ".tsv", ".csv", ".json", ".jsonl", ".parquet"]  # last wins a tie
 
 
-def hub_files(spec: str, default_split: str) -> list[DataFile]:
+@dataclass(frozen=True)
+class _HubFile(LocalFile):
+    repo: str
+
+
+def hub_files(spec: str, default_split: str, revisions: Sequence[str] = ()) -> list[DataFile]:
+    """`revisions` are the words of --data-revision."""
     parts = HUB_SPEC.fullmatch(spec)
     assert parts is not None
     repo, config_name, split = parts[1], parts[2], parts[3] or default_split
-    commit, paths = _listing(repo)
-    card = read_text(_download(repo, commit, "README.md")) if "README.md" in paths else ""
+    source = open_repo("dataset", repo, _revision(repo, revisions))
+    listed = source.paths()
+    paths = source.cached_paths() if listed is None else listed
+    card = read_text(_download(source, "README.md")) if "README.md" in paths else ""
     try:
         config = _pick_config(repo, _configs(card), config_name)
         splits = _splits(config, paths)
@@ -43,15 +52,46 @@ def hub_files(spec: str, default_split: str) -> list[DataFile]:
             f"{repo}: the configs in its README.md are malformed ({error}); "
             f"name its files, as in hf://datasets/{repo}/train.jsonl"
         ) from error
-    if not any(splits.values()):
-        raise UsageError(f"{spec} has no data files; data sets that are scripts are not supported")
     if not splits.get(split):
+        refuse_arrow(spec, paths)
+        require(listed is not None, f"{spec}: no {split} file is cached, and {source.offline}")
+        require(
+            any(splits.values()),
+            f"{spec} has no data files; data sets that are scripts are not supported",
+        )
         choices = ", ".join(f"{spec.partition('@')[0]}@{name}" for name in splits if splits[name])
-        raise UsageError(f"{repo} has no split {split!r}; choose from {choices}")
-    return [
-        LocalFile(f"{repo}/{path}", _download(repo, commit, path))
-        for path in _one_format(spec, splits[split])
-    ]
+        raise UsageError(
+            f"{repo} has no split {split!r}; choose from {choices}"
+            + ". A revision goes in --data-revision" * bool(parts[3])
+        )
+    chosen = _one_format(spec, splits[split])
+    if listed is None:
+        _check_shards(source, chosen)
+    return [_HubFile(f"{repo}/{path}", _download(source, path), repo) for path in chosen]
+
+
+def check_revisions(revisions: Sequence[str], files: Iterable[DataFile]) -> None:
+    """Refuse a word of --data-revision that had no effect on these, all of a run's files."""
+    left = {file.repo for file in files if isinstance(file, _HubFile)}
+    for entry in sorted(revisions, key=lambda entry: not _parsed(entry)[0]):  # named ones first
+        repo, revision = _parsed(entry)
+        taken = left & {repo} if repo else left
+        require(
+            bool(taken and revision),
+            f"--data-revision {entry} applies to no hub data set (owner/name) of this run; "
+            "give one REVISION for all, or owner/name=REVISION once for each",
+        )
+        left = left - taken
+
+
+def refuse_arrow(spec: str, paths: Sequence[str]) -> None:
+    has_rows = any(is_data(path) and not is_clutter(os.path.basename(path)) for path in paths)
+    if not has_rows and any(path.endswith(".arrow") for path in paths):
+        raise UsageError(
+            f"{spec} holds Arrow data, as save_to_disk writes it, which is not read; convert its "
+            "folder with datasets.load_from_disk(FOLDER).to_parquet('train.parquet'), "
+            "with ['train'] before .to_parquet if it has splits"
+        )
 
 
 def splits_by_name(paths: list[str]) -> dict[str, list[str]]:
@@ -69,46 +109,33 @@ def splits_by_name(paths: list[str]) -> dict[str, list[str]]:
     return splits or {"train": paths}
 
 
-def _listing(repo: str) -> tuple[str, list[str]]:
-    """The newest commit and its files.
-
-    The list is kept for use offline, where the cache alone would pass off the shards of an
-    interrupted download as the whole split.
-    """
-    saved = huggingface_hub.cached_assets_path("plainrlhf", repo) / "files.json"
-    try:
-        info = huggingface_hub.HfApi().dataset_info(repo, timeout=10)
-    except RepositoryNotFoundError as error:
-        raise UsageError(
-            f"{repo} is neither a path here nor a hub data set that you can see; "
-            "check the spelling, and run `hf auth login` if it is private or gated"
-        ) from error
-    except Exception as error:  # which ones depends on the HTTP client of the hub's version
-        if not saved.exists():
-            raise UsageError(
-                f"{repo} is not a path here, is not cached, and the hub cannot be reached "
-                f"({error}); check the spelling and the network"
-            ) from error
-        notify(f"{repo}: the hub cannot be reached, so the cached copy is used")
-        commit, paths = json.loads(saved.read_text())
-        return commit, paths
-    commit, paths = str(info.sha), sorted(file.rfilename for file in info.siblings or [])
-    with atomic.replacing(saved) as scratch:
-        scratch.write_text(json.dumps([commit, paths]))
-    return commit, paths
+def _revision(repo: str, revisions: Sequence[str]) -> str | None:
+    given = dict(map(_parsed, revisions))
+    return given.get(repo, given.get(""))
 
 
-def _download(repo: str, commit: str, path: str) -> Path:
-    with remote_errors(f"{repo}/{path}"):
-        try:
-            return Path(
-                huggingface_hub.hf_hub_download(repo, path, repo_type="dataset", revision=commit)
-            )
-        except GatedRepoError as error:
-            raise UsageError(
-                f"{repo} is gated; accept its terms at https://huggingface.co/datasets/{repo} "
-                "and run `hf auth login`"
-            ) from error
+def _parsed(entry: str) -> tuple[str, str]:
+    repo, _, revision = entry.rpartition("=")
+    return repo, revision
+
+
+def _download(repo: HubRepo, path: str) -> Path:
+    if file := repo.file(path):
+        return file
+    cause = f"it is not cached, and {repo.offline}" if repo.offline else "the hub lacks it"
+    raise UsageError(f"{repo.name}/{path} cannot be read: {cause}")
+
+
+def _check_shards(repo: HubRepo, paths: list[str]) -> None:
+    """With no list of the repository's files, only numbered names show what a download left out."""
+    numbered = (re.match(r"(.*)-\d+-of-(\d+)", path) for path in paths)
+    for (start, total), count in Counter(found.groups() for found in numbered if found).items():
+        require(
+            count >= int(total),
+            f"{repo.name}: only {count} of the {int(total)} shards {start}-* are cached; "
+            f"finish `hf download --repo-type dataset {repo.name}`",
+        )
+    notify(f"{repo.name}: the cache does not list its files, so these {len(paths)} may not be all")
 
 
 def _configs(card: str) -> dict[str, dict[str, Any]]:

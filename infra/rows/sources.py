@@ -4,23 +4,25 @@ import difflib
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import bracex
 import fsspec
 
 from infra.errors import UsageError, notify
-from infra.rows.hub_datasets import HUB_SPEC, hub_files, splits_by_name
+from infra.rows.hub_datasets import HUB_SPEC, hub_files, refuse_arrow, splits_by_name
 from infra.storage.files import DataFile, LocalFile, RemoteFile, is_clutter, is_data, is_text, stem
-from infra.storage.urls import redact, remote_errors
+from infra.storage.urls import details, exists, redact, remote_errors
 
 __all__ = ["DataFile", "resolve"]
 
 _WILDCARD = re.compile(r"[*?[]")
 
 
-def resolve(spec: str, default_split: str = "train") -> list[DataFile]:
+def resolve(
+    spec: str, default_split: str = "train", revisions: Sequence[str] = ()
+) -> list[DataFile]:
     """The files in a fixed order. Something on disk wins over a hub data set of the same name."""
     if not spec.strip():
         raise UsageError("the data path is empty; name a file, folder, URL or hub data set")
@@ -28,7 +30,7 @@ def resolve(spec: str, default_split: str = "train") -> list[DataFile]:
     if os.path.lexists(os.path.expanduser(spec)):
         return _local(spec)
     if HUB_SPEC.fullmatch(spec) and not is_data(spec) and not _near_miss(spec):
-        return hub_files(spec, default_split)
+        return hub_files(spec, default_split, revisions)
     # The shell's {a,b} and {00..12}, for when quotes or a config file kept it from them.
     parts = bracex.expand(spec, keep_escapes=True, limit=0)
     return [file for part in parts for file in (_remote if "://" in part else _local)(part)]
@@ -37,6 +39,7 @@ def resolve(spec: str, default_split: str = "train") -> list[DataFile]:
 def _local(spec: str) -> list[DataFile]:
     path = os.path.expanduser(spec)
     if os.path.isfile(path):
+        refuse_arrow(spec, [path])
         return [LocalFile(spec, Path(path))]
     if os.path.isdir(path):
         names = _data_files(spec, _walk(path), path)
@@ -73,23 +76,22 @@ def _walk(folder: str) -> Iterator[str]:
 
 def _remote(url: str) -> list[DataFile]:
     if url.startswith(("http://", "https://")):
-        name = redact(url)
-        with remote_errors(name):
+        with remote_errors(url):
             # Requoting a URL would break its signature.
             filesystem = fsspec.filesystem("http", encoded="%" in url)
-            return [RemoteFile(name, filesystem, url, filesystem.info(url))]
+            return [RemoteFile(redact(url), filesystem, url, filesystem.info(url))]
     with remote_errors(url):
         filesystem, path = fsspec.core.url_to_fs(url)
         filesystem.invalidate_cache()
         pattern = _WILDCARD.search(path) is not None
         if pattern:
             found = filesystem.glob(path, detail=True)
-        elif not filesystem.exists(path):
+        elif not exists(filesystem, path):
             siblings = filesystem.ls(path.rpartition("/")[0] or path, detail=False)
             guess = difflib.get_close_matches(path, siblings, 1)
             fix = f"did you mean {filesystem.unstrip_protocol(guess[0])}?" if guess else "check it"
             raise UsageError(f"{redact(url)}: no such file or folder; {fix}")
-        elif (info := filesystem.info(path))["type"] == "file":
+        elif (info := details(filesystem, path))["type"] == "file":
             return [RemoteFile(redact(url), filesystem, path, info)]
         else:
             found = filesystem.find(path, detail=True)
@@ -106,6 +108,7 @@ def _data_files(spec: str, paths: Iterable[str], root: str, pattern: bool = Fals
         root = os.path.dirname(_WILDCARD.split(root)[0]) or "."
     relative = {path: Path(os.path.relpath(path, root)).as_posix() for path in sorted(paths)}
     candidates = [path for path in relative if not is_clutter(relative[path])]
+    refuse_arrow(spec, candidates)
     # A pattern such as *.dat or part-* asks for its files whatever they are called.
     chosen = [path for path in candidates if is_data(path)] or (candidates if pattern else [])
 

@@ -120,6 +120,24 @@ def test_every_stop_id_is_exported_and_the_sources_sampling_settings_stay(tmp_pa
     assert generation.top_p == 0.8
 
 
+@pytest.mark.parametrize(
+    ("arch", "given", "written"),
+    [
+        *(("llama", x, x) for x in ["4.43.0.dev0", "5.3.0"]),
+        *(("llama", x, "5.0.0") for x in [None, "4.57.3"]),
+        *(("mistral", x, x) for x in [None, "4.57.3"]),
+    ],
+)
+def test_the_version_keeps_transformers_4_from_taking_a_tokenizer_for_mistrals(
+    tmp_path, arch, given, written
+):
+    """4.57.6 advises Mistral's regex, except from 5 on, and up to 4.57.2 in other families."""
+    source = make_model(tmp_path / "source", arch=arch)
+    edit_json(source / "config.json", transformers_version=given)
+    config = save(load_lm(str(source), CPU, False), source, tmp_path / "out")
+    assert config.get("transformers_version", "absent") == written
+
+
 def test_shards_replace_a_single_file_and_the_reverse(tmp_path, monkeypatch):
     source, out = make_model(tmp_path / "source"), tmp_path / "out"
     model = load_lm(str(source), CPU, True)

@@ -1,5 +1,6 @@
 """Checkpoints in every layout load exactly, and broken ones are refused with their cause."""
 
+import functools
 import json
 import shutil
 from fractions import Fraction
@@ -8,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from tiny import IM_END, edit_json, make_model
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from infra.accel.compute import Compute
 from infra.errors import UsageError
@@ -89,6 +90,28 @@ def test_shards_that_transformers_wrote_load(original, tmp_path):
     AutoModelForCausalLM.from_pretrained(original).save_pretrained(tmp_path, max_shard_size="40KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
     assert_holds(load_lm(str(tmp_path), CPU, True), stored(original))
+
+
+@pytest.mark.parametrize("kind", ["lm", "reward"])
+@pytest.mark.parametrize("part", ["whole", "body", "blocks"])
+def test_a_model_that_was_saved_while_compiled_loads(tmp_path, kind, part):
+    folder = make_model(tmp_path, kind, tie_word_embeddings=True)
+    tensors, before = stored(folder), fingerprint(str(folder))
+    auto = AutoModelForCausalLM if kind == "lm" else AutoModelForSequenceClassification
+    model = auto.from_pretrained(folder)
+    wrap = functools.partial(torch.compile, backend="eager")
+    if part == "body":
+        model.model = wrap(model.model)
+    if part == "blocks":
+        model.model.layers = torch.nn.ModuleList(map(wrap, model.model.layers))
+    state = (wrap(model) if part == "whole" else model).state_dict()
+    assert any("_orig_mod." in key for key in state)
+    state = {key: x.clone() for key, x in state.items() if "lm_head" not in key}
+    save_file(state, folder / "model.safetensors")
+    assert_holds((load_lm if kind == "lm" else load_scalar)(str(folder), CPU, False), tensors)
+    assert fingerprint(str(folder)) == before
+    if kind == "reward":
+        assert "cannot write text" in refusal(folder)
 
 
 def test_safetensors_win_over_a_bin_file(folder):

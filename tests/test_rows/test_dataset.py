@@ -308,7 +308,7 @@ def test_a_hub_data_set_is_evaluated_on_its_test_or_validation_split(load, monke
         write(f"{name}.jsonl", [{"prompt": name}])
     local = dataset.resolve
     monkeypatch.setattr(
-        dataset, "resolve", lambda spec, default_split="train": local(f"{default_split}.jsonl")
+        dataset, "resolve", lambda spec, default_split, revisions: local(f"{default_split}.jsonl")
     )
     train, held = load(("owner/name",), eval_data=("owner/name",))
     assert (prompts(train), prompts(held)) == (["train"], [split])

@@ -16,11 +16,13 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 from fsspec.registry import known_implementations
+from hub import point_client
 from s3 import s3  # noqa: F401
 
 from infra.errors import UsageError
 from infra.rows.readers import read_rows
 from infra.rows.sources import resolve
+from infra.storage.hub_repos import pin_commits
 
 COMMIT = "a" * 40
 
@@ -77,20 +79,12 @@ def web(tmp_path, monkeypatch):
     server.etag = lambda body: f'"{hashlib.sha1(body).hexdigest()}"'
     server.url = f"http://127.0.0.1:{server.server_port}"
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    for name, value in {
-        "ENDPOINT": server.url,
-        "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
-        "HF_HUB_CACHE": str(tmp_path / "hub"),
-        "HF_HUB_OFFLINE": False,
-        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-        "HF_HUB_DISABLE_TELEMETRY": True,
-    }.items():
-        monkeypatch.setattr(huggingface_hub.constants, name, value)
-    monkeypatch.setattr(huggingface_hub, "cached_assets_path", lambda *_: tmp_path)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    point_client(monkeypatch, server.url, tmp_path)
+    pin_commits()
     (tmp_path / "work").mkdir()
     monkeypatch.chdir(tmp_path / "work")
     yield server
+    pin_commits()
     server.shutdown()
     server.server_close()
 
@@ -100,8 +94,9 @@ def publish(web, names, configs=None):
     files = {name: (parquet if name.endswith(".parquet") else row)(name) for name in names}
     if configs:
         files["README.md"] = f"---\nconfigs: {json.dumps(configs)}\n---\n# Set\n".encode()
-    about = {"id": "owner/set", "sha": COMMIT, "siblings": [{"rfilename": n} for n in files]}
-    web.files["/api/datasets/owner/set"] = json.dumps(about).encode()
+    tree = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in files]
+    web.files["/api/datasets/owner/set"] = json.dumps({"id": "owner/set", "sha": COMMIT}).encode()
+    web.files[f"/api/datasets/owner/set/tree/{COMMIT}"] = json.dumps(tree).encode()
     web.files |= {f"/datasets/owner/set/resolve/{COMMIT}/{n}": b for n, b in files.items()}
 
 
@@ -302,6 +297,7 @@ def test_a_warm_cache_works_offline_and_a_partial_one_is_refused(web, monkeypatc
     files = resolve("owner/set")
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     web.files.clear()
+    pin_commits()
     assert prompts("owner/set") == ["train-0.jsonl", "train-1.jsonl"]
     files[1].path.unlink()
     with pytest.raises(UsageError, match="train-1.jsonl cannot be read"):

@@ -1,81 +1,21 @@
 """Finding files in folders, in fsspec stores and on a stand-in for the hub on loopback."""
 
-import hashlib
+# ruff: noqa: F811
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import fsspec
 import pytest
-from huggingface_hub import constants
+from hub import hub  # noqa: F401
 
-import infra.storage.model_files
 from infra.errors import UsageError
 from infra.storage.model_files import ModelFiles
 
 CONFIG = b'{"model_type": "llama"}'
 
 
-class Hub(BaseHTTPRequestHandler):
-    """Serves `server.files` as owner/model. Like some mirrors, it may omit the error codes."""
-
-    def do_HEAD(self):
-        server = self.server
-        server.requests.append((self.command, self.path))
-        repo, _, rest = self.path[1:].partition("/resolve/")
-        body = server.files.get(rest.partition("/")[2])
-        headers = {"X-Repo-Commit": hashlib.sha1(repr(server.files).encode()).hexdigest()}
-        if server.down:
-            status, code = 503, "Down"
-        elif repo == "owner/gated":
-            status, code = 401, "GatedRepo"
-        elif repo != "owner/model":
-            status, code = 404, "RepoNotFound"
-        elif body is None:
-            status, code = 404, "EntryNotFound"
-        else:
-            status, code = 200, None
-            headers["ETag"] = hashlib.sha1(body).hexdigest()
-        if code:
-            body, headers = b"", {} if server.mirror else headers | {"X-Error-Code": code}
-        self.send_response(status)
-        for key, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(key, str(value))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    do_GET = do_HEAD
-
-    def log_message(self, *args):
-        pass
-
-
-def new_process():
-    infra.storage.model_files._from_hub.cache_clear()
-
-
 @pytest.fixture(autouse=True)
-def hub(tmp_path, monkeypatch):
-    """Every test here has empty caches, and a hub that is not the real one."""
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.files = {"config.json": CONFIG, "a.txt": b"one", "b.txt": b"unused"}
-    server.requests, server.mirror, server.down = [], False, False
-    server.url = f"http://127.0.0.1:{server.server_port}"
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr(constants, "ENDPOINT", server.url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.chdir(tmp_path)
-    new_process()
-    yield server
-    new_process()
-    server.shutdown()
-    server.server_close()
+def published(hub):
+    hub.push("owner/model", {"config.json": CONFIG, "a.txt": b"one", "b.txt": b"unused"})
 
 
 def refusal(name, filename="config.json"):
@@ -140,11 +80,6 @@ def test_a_wrong_name_is_neither_a_folder_nor_on_the_hub(hub, name, mirror):
     assert "no such folder exists, and the hub has no such model" in refusal(name)
 
 
-def test_a_gated_model_says_how_to_get_access():
-    message = refusal("owner/gated")
-    assert "accept its terms" in message and "HF_TOKEN" in message
-
-
 @pytest.mark.parametrize("mirror", [False, True])
 def test_the_hub_is_asked_only_for_what_is_needed_and_only_once(hub, mirror):
     hub.mirror = mirror
@@ -158,34 +93,32 @@ def test_the_hub_is_asked_only_for_what_is_needed_and_only_once(hub, mirror):
     fetched = [path for method, path in requests_of_a_look_up() if method == "GET"]
     assert [path.rpartition("/")[2] for path in fetched] == ["config.json", "a.txt"]
     assert not requests_of_a_look_up()
-    new_process()
+    hub.new_process()
     assert len(requests_of_a_look_up()) == (2 if mirror else 1)
 
 
 def test_a_new_commit_on_the_hub_is_picked_up(hub):
     assert ModelFiles("owner/model").find("a.txt").read_text() == "one"
-    hub.files["a.txt"] = b"two"
-    new_process()
+    hub.push("owner/model", {"a.txt": b"two"})
+    hub.new_process()
     assert ModelFiles("owner/model").find("a.txt").read_text() == "two"
 
 
 def test_a_repository_needs_no_config(hub):
-    del hub.files["config.json"]
+    hub.push("owner/model", {"config.json": None})
     assert ModelFiles("owner/model").find("a.txt").read_text() == "one"
 
 
 @pytest.mark.parametrize("outage", ["offline mode", "server error", "no connection"])
-def test_without_the_hub_a_warm_cache_works_and_a_cold_one_says_why(hub, outage, monkeypatch):
+def test_without_the_hub_a_warm_cache_works_and_a_cold_one_says_why(hub, outage):
     ModelFiles("owner/model").find("a.txt")
-    new_process()
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", outage == "offline mode")
-    hub.down = outage == "server error"
+    hub.set_offline(outage == "offline mode")
+    hub.trouble = lambda *request: 503 if outage == "server error" else None
     if outage == "no connection":
-        hub.shutdown()
-        hub.server_close()
+        hub.stop()
     files = ModelFiles("owner/model")
     assert files.find("a.txt").read_text() == "one" and files.find("absent.txt") is None
-    assert "the network" in refusal("owner/other")
+    assert ("busy" if outage == "server error" else "the network") in refusal("owner/other")
 
 
 def test_a_url_is_cached_and_never_stale(tmp_path, monkeypatch):

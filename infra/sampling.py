@@ -70,7 +70,7 @@ class Sampler:
 
         if all(map(is_model, setup.reward_specs)):
             why = "without a function or a server in --reward"
-            note_if_set(setup.rewards, why, "reward_timeout", "reward_tries", "limit_functions")
+            note_if_set(setup.rewards, why, "reward_timeout", "reward_tries")
 
         self._steps, self._rewards, setup.process_reward = None, None, process_reward
         if process_reward:

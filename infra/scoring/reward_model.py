@@ -35,6 +35,7 @@ class _ScalarModel:
         self._advice = "check its weights" + overflow_advice(compute.torch_dtype)
         self._config = check_model(name, head="scalar")
         self._own = load_tokenizer(name)
+        self._own.variables = tokenizer.variables if tokenizer else {}  # --chat-template-kwargs
         self._reads_policy_ids = bool(tokenizer and tokenizer.same_vocabulary(self._own))
         self._warned = False
 

@@ -339,11 +339,11 @@ def test_another_vocabulary_gets_the_text_in_its_own_template(
     same(actual, [logits(foreign, ids)[-1]])
 
 
-def by_transformers(folder, chat):
+def by_transformers(folder, chat, **variables):
     """A chat's score, as TRL asks transformers for it."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
-    text = tokenizer.apply_chat_template(chat, tokenize=False)
+    text = tokenizer.apply_chat_template(chat, tokenize=False, **variables)
     with torch.no_grad():
         return model(**tokenizer(text, add_special_tokens=False, return_tensors="pt")).logits.item()
 
@@ -377,6 +377,15 @@ def test_an_outside_model_reads_the_system_prompt_and_a_prefill(judge, policy):
     actual = score(judge, tokenizer, [Sample([1], list(b"k"))], [*CHAT, said("o")])
     chat = [{"role": "system", "content": "Be brief."}, *CHAT, said("ok")]
     same(actual, [by_transformers(judge, chat)])
+
+
+def test_an_outside_models_template_gets_the_runs_variables(tmp_path, judge, policy):
+    folder = shutil.copytree(judge, tmp_path / "outside")
+    template = "{% for m in messages %}{{ m.content }}{{ mark }}{% endfor %}"
+    edit_json(folder / "tokenizer_config.json", chat_template=template)
+    tokenizer = load_tokenizer(str(policy), variables={"mark": "!"})
+    actual = score(folder, tokenizer, [Sample([1], list(b"ok"))], CHAT)
+    same(actual, [by_transformers(folder, [*CHAT, said("ok")], mark="!")])
 
 
 @pytest.mark.parametrize("made", ["today", "by the release"])

@@ -176,7 +176,7 @@ def test_an_evaluation_holds_one_batch_of_samples_and_logs_none_if_it_is_given_u
     train, monkeypatch
 ):
     write_lines("held.jsonl", [{"prompt": f"{i}+1?"} for i in range(12)])
-    flags = "--steps 1 --eval-split 0 --eval-data held.jsonl --rollout-batch-size 4 --resume"
+    flags = "--steps 1 --eval-split 0 --eval-data held.jsonl --rollout-batch-size 1 --resume"
     held, made, score = [], [], Sampler.start_scoring
 
     def watched(self, examples, responses, stats):

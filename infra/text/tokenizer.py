@@ -319,7 +319,7 @@ def _read_files(name: str) -> tuple[ModelFiles, dict[str, bytes]]:
         del places[_JSON], places[_SENTENCEPIECE]
         places[_JSON if path.suffix == ".json" else _SENTENCEPIECE] = path.name
     source = ModelFiles(folder)
-    more = [f"{MORE_TEMPLATES}/{file}" for file in ["tool_use.jinja"]]
+    more = [f"{MORE_TEMPLATES}/{file}" for file in source.names(MORE_TEMPLATES)]
     places |= {place: place for place in more if place.endswith(".jinja")}
     paths = {filename: source.find(place) for filename, place in places.items()}
     files = {filename: path.read_bytes() for filename, path in paths.items() if path}

@@ -79,7 +79,7 @@ def test_the_flag_beats_the_jinja_file_which_beats_the_config(tmp_path):
     assert load_tokenizer(tmp_path, str(tmp_path / "mine")).render([], False) == "flag"
 
 
-@pytest.mark.parametrize("as_files", [False])
+@pytest.mark.parametrize("as_files", [False, True])
 def test_named_templates_are_chosen_as_transformers_chooses_and_all_exported(tmp_path, as_files):
     source, out, chat = tmp_path / "source", tmp_path / "out", [user("hi")]
     named = {"default": "plain\n\n", "tool_use": "with tools", "rag": "with documents"}

@@ -47,6 +47,7 @@ _IMPLIED = {
 }
 # May change where a checkpoint has the fingerprints of the rows.
 _DATA = {"data", "eval_data", "encoding", "data_revision"}
+_COMMIT = re.compile(r'@[0-9a-f]{40}(?=")')  # at the end of a string, in JSON
 _SHARING_SECONDS = 65  # NFS may show an old listing of a folder for a minute
 _locked: WeakSet["RunFolder"] = WeakSet()
 
@@ -200,6 +201,9 @@ class RunFolder:
         free = _MAY_CHANGE - ({"eval_every"} if self.flags["patience"] else set())
         free |= _DATA if data_may_move else set()
         old = _IMPLIED | record
+        if "hub_commits" not in record:  # so its models' commits may be named now
+            named = {k: json.loads(_COMMIT.sub("", json.dumps(v))) for k, v in self.flags.items()}
+            free |= {k for k, v in named.items() if v == old.get(k)}
         changed = [
             f"{spell(name)} was {redact(old[name], HIDDEN)!r} and is now {value!r}"
             for name, value in self.flags.items()

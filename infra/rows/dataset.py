@@ -28,6 +28,7 @@ from infra.rows.tasks import builtin_tasks, find_task
 from infra.rows.token_cache import to_json
 from infra.rows.tokenised import MIXED, Source, Tokenised
 from infra.storage.charsets import check_encoding
+from infra.storage.hub_repos import NotFetched
 from infra.text.tokenizer import Tokenizer
 
 _Part = tuple[Tokenised, np.ndarray]  # a source, and which of its rows
@@ -247,6 +248,8 @@ def _files(spec: str, split: str, revisions: Sequence[str]) -> list[DataFile]:
     for name in ["train"] if split == "train" else ["test", "validation"]:
         try:
             return resolve(spec, name, revisions)
+        except NotFetched:  # the split exists, so no other may stand in for it
+            raise
         except UsageError as error:
             errors.append(error)
     raise errors[0]

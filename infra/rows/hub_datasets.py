@@ -15,7 +15,7 @@ from fsspec.utils import glob_translate
 from infra.errors import UsageError, notify, require
 from infra.rows.text_files import read_text
 from infra.storage.files import DataFile, LocalFile, format_suffix, is_clutter, is_data
-from infra.storage.hub_repos import HubRepo, open_repo
+from infra.storage.hub_repos import HubRepo, NotFetched, open_repo
 
 HUB_SPEC = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([^@:]+))?(?:@([^@/]+))?")
 
@@ -123,18 +123,18 @@ def _download(repo: HubRepo, path: str) -> Path:
     if file := repo.file(path):
         return file
     cause = f"it is not cached, and {repo.offline}" if repo.offline else "the hub lacks it"
-    raise UsageError(f"{repo.name}/{path} cannot be read: {cause}")
+    raise NotFetched(f"{repo.name}/{path} cannot be read: {cause}")
 
 
 def _check_shards(repo: HubRepo, paths: list[str]) -> None:
     """With no list of the repository's files, only numbered names show what a download left out."""
     numbered = (re.match(r"(.*)-\d+-of-(\d+)", path) for path in paths)
     for (start, total), count in Counter(found.groups() for found in numbered if found).items():
-        require(
-            count >= int(total),
-            f"{repo.name}: only {count} of the {int(total)} shards {start}-* are cached; "
-            f"finish `hf download --repo-type dataset {repo.name}`",
-        )
+        if count < int(total):
+            raise NotFetched(
+                f"{repo.name}: only {count} of the {int(total)} shards {start}-* are cached; "
+                f"finish `hf download --repo-type dataset {repo.name}`"
+            )
     notify(f"{repo.name}: the cache does not list its files, so these {len(paths)} may not be all")
 
 

@@ -24,6 +24,10 @@ _opened: dict[tuple[str, str, str], "HubRepo"] = {}
 _pinned: dict[tuple[str, str, str], str] = {}
 
 
+class NotFetched(UsageError):
+    """A file is on the hub, but cannot be had."""
+
+
 def open_repo(kind: _Kind, name: str, revision: str | None = None) -> "HubRepo":
     """The same commit throughout a run, whatever is pushed meanwhile."""
     key = kind, name, revision or "main"
@@ -75,7 +79,7 @@ class HubRepo:
             return Path(_patiently(lambda: hub.hf_hub_download(self.name, path, **place)))
         except Exception as error:
             if _status(error) != 404:
-                raise UsageError(
+                raise NotFetched(
                     f"{self.name}/{path} cannot be read: {self._why(error)}"
                 ) from error
         self._absent.add(path)

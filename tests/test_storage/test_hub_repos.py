@@ -238,15 +238,32 @@ def test_a_run_outlives_a_squashed_history_if_the_files_are_the_same(hub, train,
     assert f"no longer has the run's commit, {old}" in train.capsys.readouterr().err
 
 
-def test_a_run_with_no_recorded_commits_is_put_back_by_a_data_revision(hub, train, from_hub):
-    flags, old = "--data owner/pairs --resume", hub.refs["datasets/owner/pairs", "main"]
+def test_a_run_with_no_recorded_commits_goes_on_once_they_are_named(hub, train, from_hub):
+    flags, edit = from_hub
+    model, data = hub.refs[MODEL, "main"], hub.refs["datasets/owner/pairs", "main"]
     file = train("dpo", "run", f"{flags} --steps 1") / "config.json"
+    flags += " --steps 2 --resume"
+    assert "--model was" in train.fails("dpo", "run", f"{flags} --model {MODEL}@{model}")
     record = json.loads(file.read_text())
     del record["hub_commits"], record["data_revision"]
     file.write_text(json.dumps(record))
-    from_hub[1]()
-    assert "data has changed" in train.fails("dpo", "run", f"{flags} --steps 2")
-    train("dpo", "run", f"{flags} --steps 2 --data-revision {old}")
+    edit()
+    assert "data has changed" in train.fails("dpo", "run", flags)
+    flags += f" --data-revision {data}"
+    newest = f"--model {MODEL}@{hub.refs[MODEL, 'main']}"
+    assert "reference model has changed" in train.fails("dpo", "run", f"{flags} {newest}")
+    train("dpo", "run", f"{flags} --model {MODEL}@{model}")
+
+
+@pytest.mark.parametrize("offline", [False, True])
+def test_a_test_split_that_cannot_be_fetched_is_not_replaced_by_validation(hub, train, offline):
+    rows = Path("inputs/pairs.jsonl").read_bytes()
+    hub.push("datasets/owner/pairs", {"validation.jsonl": rows, "test.jsonl": rows + b"\n"})
+    resolve("owner/pairs@validation")
+    hub.set_offline(offline)
+    hub.trouble = lambda method, path: 503 if path.endswith("test.jsonl") else None
+    message = train.fails("dpo", "run", "--steps 0 --eval-split 0 --eval-data owner/pairs")
+    assert "test.jsonl cannot be read" in message
 
 
 @pytest.mark.parametrize(

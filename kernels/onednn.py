@@ -5,12 +5,19 @@ The choice goes by the chip and not by a timing, so that a resumed run rounds as
 """
 
 import functools
+import os
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+
+# torch and oneDNN each keep the plans of 1,024 shapes, and packed batches seldom repeat a shape.
+# A few dozen are enough for all layers, and all tokens of a decoding batch, to share theirs. Set on
+# import, since each cache is sized at its first use; and on any chip, for torch's 16-bit products.
+for _cache in ("LRU_CACHE_CAPACITY", "DNNL_PRIMITIVE_CACHE_CAPACITY"):
+    os.environ.setdefault(_cache, "64")
 
 
 @functools.cache

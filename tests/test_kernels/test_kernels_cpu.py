@@ -1,12 +1,16 @@
 """The matrix products that a CPU uses: thin ones for decoding, and oneDNN's."""
 
 import copy
+import os
 import random
+import subprocess
+import sys
 import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
+from scripts import ROOT
 
 from data import Sample, pack
 from generate import Sampling, generate
@@ -96,6 +100,28 @@ def test_a_model_trains_and_samples_alike_with_onednn_as_its_weights_change(prod
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     torch.testing.assert_close(got, two_steps(plain), atol=1e-4, rtol=0)
     assert len(products) == 240
+
+
+VARIED_SHAPES = """
+import pathlib, resource, sys, torch
+from kernels import onednn
+for rows in range(100, 140):
+    for layer in range(2):
+        for width in range(64, 384, 16):
+            onednn.product(torch.ones(rows, 128), torch.ones(width, 128))
+    pages = int(pathlib.Path("/proc/self/statm").read_text().split()[1])
+    print(pages * resource.getpagesize(), file=sys.stderr)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_onednn_forgets_old_shapes_but_a_batch_plans_each_only_once(products):
+    env = {name: value for name, value in os.environ.items() if "CACHE_CAPACITY" not in name}
+    env["ONEDNN_VERBOSE"], command = "profile_create", [sys.executable, "-c", VARIED_SHAPES]
+    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, check=True)
+    resident = list(map(int, done.stderr.split()[-40:]))
+    assert resident[-1] - resident[9] < 2**23
+    assert done.stdout.count("cache_miss") <= 40 * 20
 
 
 def test_a_dropped_model_is_freed_at_once(products):

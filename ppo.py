@@ -356,9 +356,6 @@ def rollout(
     logp_old = logp_sampler
     if "rollout" in args.compute.quantize:  # an int8 copy sampled, so ask the policy itself
         logp_old, entropy, values = sampler.infer(policy, responses)
-    if critic is not policy:
-        with phase("critic"):
-            values = sampler.infer(critic, responses).value
 
     # A score per response [B]
     scores = penalize(scores, lengths, stopped, args)
@@ -390,6 +387,9 @@ def rollout(
         rewards = whiten(rewards, keep_mean=True)
 
     # An advantage per token [n], and the critic's target
+    if critic is not policy:  # the last model to run, so that --offload idle keeps it for `update`
+        with phase("critic"):
+            values = sampler.infer(critic, responses).value
     advantages = gae(rewards, values, lengths, args.gamma, args.gae_lambda)
     returns = advantages + values
     if args.whiten_advantages:

@@ -50,6 +50,7 @@ class FakeTensors(TorchDispatchMode):
         super().__init__()
         self.held: Counter[str] = Counter()
         self.peak: Counter[str] = Counter()
+        self.copied = 0  # bytes between the two places
         self._place = "device"
         self._storages: dict[int, tuple[str, int]] = {}
         self._shapes: dict[Any, Any] = {}  # an operation's outputs, by the shapes of its inputs
@@ -84,6 +85,9 @@ class FakeTensors(TorchDispatchMode):
         for x in tree_leaves(result):
             if type(x) is Tensor and x.is_cpu:
                 self._count(x.untyped_storage())
+        if op.overloadpacket in (_aten.copy_, _aten._to_copy):
+            source = args[op.overloadpacket is _aten.copy_]
+            self.copied += source.nbytes * (host.on_host(source) != host.on_host(result))
         return result
 
     def _run(self, op: Any, args: Any, kwargs: Any) -> Any:

@@ -54,6 +54,7 @@ class Peaks(NamedTuple):
     host: float
     reserved: float = 0.0  # by CUDA's allocator
     seconds: float = 0.0  # of the second step
+    copied: float = 0.0  # between device and host in that step, both ways together
 
 
 def predict(job: Job, cpu: bool = False) -> Peaks:
@@ -61,8 +62,8 @@ def predict(job: Job, cpu: bool = False) -> Peaks:
     fake, peaks = FakeTensors(), []
 
     def after_step() -> None:
-        peaks.append(Peaks(fake.peak["device"], fake.peak["host"]))
-        fake.peak = fake.held.copy()
+        peaks.append(Peaks(fake.peak["device"], fake.peak["host"], copied=fake.copied))
+        fake.peak, fake.copied = fake.held.copy(), 0
 
     # A compiled block cannot be followed. It keeps no more than the plain one.
     job = replace(job, flags=job.flags.replace("--compile", ""))
@@ -152,7 +153,7 @@ def _jobs(args: Args, flags: str) -> Iterator[tuple[str, Job]]:
 
 def main(args: Args, flags: str) -> None:
     jobs = list(_jobs(args, flags))
-    columns = ["Job", "Predicted device GB", "Predicted host GB"]
+    columns = ["Job", "Predicted device GB", "Predicted host GB", "GB copied a step"]
     if args.measure:
         columns += ["Measured device GB", "Error", "Reserved GB", "Host growth GB", "s per step"]
     print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}", flush=True)
@@ -175,7 +176,7 @@ def _row(job: Job, args: Args, errors: list[float]) -> list[str]:
     ) as pool:
         real = pool.submit(measure, job, args.cpu) if args.measure else None
         predicted = pool.submit(_predict_without_gpu, job, args.cpu).result()
-    cells = [f"{size / 1e9:.2f}" for size in predicted[:2]]
+    cells = [f"{size / 1e9:.2f}" for size in (*predicted[:2], predicted.copied)]
     if real is None:
         return cells
     got = real.result()

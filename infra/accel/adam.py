@@ -2,7 +2,8 @@
 
 import functools
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +12,7 @@ from torch.optim.adamw import adamw  # the class imports torch's compiler, which
 
 from infra.accel import host
 from infra.accel.compute import Compute
+from infra.accel.side_streams import SideStreams
 from infra.dist import dtensors
 from infra.errors import UsageError, notify_once, require
 from kernels.adamw import BLOCK, AdamW, Moments, Step, read_moments, torch_adamw
@@ -39,6 +41,8 @@ class Adam:
         self._kernels: Choice = compute.kernels if compute else "auto"
         self._pool = host.PinnedPool() if compute and "optimizer" in compute.offload else None
         self._states: dict[str, dict[str, Tensor]] = {}  # local parts, once they are needed
+        visits = compute and {"optimizer", "parameters"} & set(compute.offload)
+        self._side = SideStreams(compute.torch_device, 2) if compute and visits else None
 
     def check(self, name: str, p: Tensor) -> None:
         """Refuse a parameter that is cut where its state cannot be."""
@@ -87,28 +91,45 @@ class Adam:
 
     @torch.no_grad()
     def step(self, parameters: Mapping[str, Tensor], rule: Rule) -> None:
-        """What lies on the host visits the device a tensor at a time. Call `wait` to read it."""
+        """What lies on the host visits the device, two tensors at once. Call `wait` to read it."""
         together = []
         for name, p in parameters.items():
             homes = {"weight": dtensors.local(p), **self._state(name, p)}
             step, device = homes.pop("step"), self._device or homes["weight"].device
-            here = {key: host.fetch(x, device) for key, x in homes.items()}
-            moved = [key for key in homes if here[key] is not homes[key]]
-            weight, grad = here["weight"], host.fetch(dtensors.local_grad(p), device)
-            moments = Moments._make(here.get(key) for key in Moments._fields)
-            if not weight.numel():  # a rank can be left without a row
-                step += 1
-            elif not self._is_exact(p):
-                step += 1
-                self._rounded(name, p, weight, grad, moments, int(step), rule)
-            elif moved:
-                _fused([(weight, grad, *moments[:2], step)], rule)
-            else:
-                together.append((weight, grad, *moments[:2], step))
-            for key in moved:
-                homes[key].copy_(here[key], non_blocking=True)
+            own_grad = dtensors.local_grad(p)
+            with self._visit(name) as held:
+                here = {key: host.fetch(x, device) for key, x in homes.items()}
+                moved = [key for key in homes if here[key] is not homes[key]]
+                weight, grad = here["weight"], host.fetch(own_grad, device)
+                held += [own_grad, grad, *here.values()]
+                moments = Moments._make(here.get(key) for key in Moments._fields)
+                if not weight.numel():  # a rank can be left without a row
+                    step += 1
+                elif not self._is_exact(p):
+                    step += 1
+                    self._rounded(name, p, weight, grad, moments, int(step), rule)
+                elif moved:
+                    _fused([(weight, grad, *moments[:2], step)], rule)
+                else:
+                    together.append((weight, grad, *moments[:2], step))
+                for key in moved:
+                    homes[key].copy_(here[key], non_blocking=True)
+        if self._side and torch._C._current_graph_task_id() >= 0:  # backward goes on meanwhile
+            torch.autograd.Variable._execution_engine.queue_callback(self._side.wait_for_all)
+        elif self._side:
+            self._side.wait_for_all()
         if together:
             _fused(together, rule)
+
+    @contextmanager
+    def _visit(self, name: str) -> Iterator[list[Tensor]]:
+        """One tensor's state comes in while the last one's goes out. Earlier ones must be done."""
+        if self._side is None:
+            yield []
+            return
+        self._side.wait_for_all(but_newest=1)
+        with self._side.job(name) as held:
+            yield held
 
     def wait(self) -> None:
         if self._device is not None and self._device.type == "cuda":

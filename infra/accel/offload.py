@@ -16,6 +16,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from generate import KVPool
 from infra.accel import host
+from infra.accel.side_streams import SideStreams
 from model import Block, Transformer
 
 
@@ -61,7 +62,10 @@ class _Visit(torch.autograd.Function):
 
 
 class Stage:
-    """The device holds the policy and the model at work. A critic also stays while both train."""
+    """The device holds the policy and the model at work. A critic also stays while both train.
+
+    A model's first blocks compute while its later ones are copied in.
+    """
 
     def __init__(self, device: torch.device, pool: host.PinnedPool) -> None:
         self._device, self._pool = device, pool
@@ -69,12 +73,16 @@ class Stage:
         self._homes = WeakTensorKeyDictionary()  # each weight's place on the host
         self._versions = WeakTensorKeyDictionary()  # and its version when the two last agreed
         self._present: tuple[int, bool] | None = None
+        self._arriving = SideStreams(device, 1)  # a job for each block
 
     def add(self, model: Transformer) -> None:
         self._models.add(model)
         # A function, not a method: a deep copy of the model must not copy the stage.
         owner = weakref.ref(model)
         model.embed_tokens.register_forward_pre_hook(lambda *_: self._enter(owner()))
+        for block in model.layers:
+            block.register_forward_pre_hook(lambda block, _: self._arrive([block]))
+        model.norm.register_forward_pre_hook(lambda *_: self._arrive([*self._arriving.pending]))
         self._enter(None)
 
     def _enter(self, model: Transformer | None) -> None:
@@ -83,6 +91,7 @@ class Stage:
         if model is not None and self._present == (id(model), training):
             return
         self._present = id(model), training
+        self._arriving.wait_for_all()  # what a broken pass has left is dropped
         staying = [
             other
             for other in self._models
@@ -93,10 +102,26 @@ class Stage:
             for x in _weights(other.layers):
                 if id(x) not in needed and not host.on_host(x) and x.grad is None:
                     self._send_home(x)
-        for x in needed.values():
-            if host.on_host(x):
-                x.data = host.fetch(x.detach(), self._device)
-                self._versions[x] = x._version
+        for block in model.layers if model is not None else ():
+            away = [x for x in _weights(block) if host.on_host(x) and id(x) in needed]
+            copies = [(needed.pop(id(x)), torch.empty_like(x, device=self._device)) for x in away]
+            if copies:
+                with self._arriving.job(block) as held:
+                    held += copies
+                    for x, copy in copies:
+                        copy.copy_(x.detach(), non_blocking=True)
+        for x in filter(host.on_host, needed.values()):
+            self._put(x, host.fetch(x.detach(), self._device))
+
+    def _arrive(self, blocks: list[Any]) -> None:
+        """Until then a weight is the one on the host, so it is whole wherever a pass breaks off."""
+        for block in filter(self._arriving.pending.__contains__, blocks):
+            for x, copy in self._arriving.wait(block):
+                self._put(x, copy)
+
+    def _put(self, x: Tensor, copy: Tensor) -> None:
+        x.data = copy
+        self._versions[x] = x._version
 
     def _send_home(self, x: Tensor) -> None:
         if x not in self._homes:

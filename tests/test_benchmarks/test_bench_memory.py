@@ -43,17 +43,19 @@ sizes = {"model": sys.argv[1], "prompt_len": 2, "response_len": 2}
 plain, tune = Job("sft", "--batch-size 1", **sizes), replace(JOBS["torchtune"], **sizes)
 tune = replace(tune, flags=tune.flags + " --batch-size 2")
 sharded = Job("sft", "--batch-size 8 --offload optimizer", ranks=8, **sizes)
-print(json.dumps([predict(job)[:2] for job in (plain, tune, sharded)]))
+print(json.dumps([predict(job) for job in (plain, tune, sharded)]))
 """
 
 
 def test_predictions_for_a_gpu_have_the_bytes_per_weight_worked_by_hand(tmp_path):
     weights = config(tmp_path, 4096, 2)
     plain, torchtune, sharded = json.loads(output("-c", PREDICT, str(tmp_path)))
-    assert plain == approx([16 * weights, 0], rel=0.03)  # weight, gradient and two moments
-    # Two of four bfloat16 models, and one matrix's gradient and moments. Three have a home.
-    assert torchtune[0] == approx(2 * 2 * weights + (2 + 2.25) * 4096**2, rel=0.06)
+    assert plain[:2] == approx([16 * weights, 0], rel=0.03)  # weight, gradient and two moments
+    # Two of four bfloat16 models, and two matrices' gradients and moments. Three have a home.
+    assert torchtune[0] == approx(2 * 2 * weights + (2 + 2 * (2 + 2.25)) * 4096**2, rel=0.06)
     assert torchtune[1] == approx((3 * 2 + 2 * 2.25) * weights, rel=0.1)
+    # Three models come in and the critic goes back. Two models' moments go both ways.
+    assert torchtune[-1] == approx((4 * 2 + 2 * 2 * 2.25) * weights, rel=0.02)
     assert 1 <= sharded[1] / (8 * weights / 8) < 1.25  # with the unused end of a slab
     assert 8 * weights / 8 + 2 * 7 * 4096**2 < sharded[0] < plain[0] / 2  # and a whole block
 
@@ -62,5 +64,5 @@ def test_a_prediction_is_within_15_percent_of_the_memory_that_a_real_run_takes(t
     weights = config(tmp_path, 1024, 4)
     line = f"--script dpo --model {tmp_path} --prompt-len 4 --response-len 4 --cpu --measure"
     row = output("-m", "bench.memory", *line.split(), "--", "--batch-size", "1").splitlines()[-1]
-    predicted, _, measured = map(float, row.split("|")[2:5])
+    predicted, _, _, measured = map(float, row.split("|")[2:6])
     assert predicted == approx(measured, rel=0.15) and measured > 18e-9 * weights

@@ -294,8 +294,9 @@ class Sampler:
         enough: int | None,
         begun: Sequence[Response],
     ) -> list[Response]:
-        """Each rank decodes a run of the prompts with a whole copy, and all get every response."""
-        run = ranks.my_run([len(p) + group_size * sampling.max_new_tokens for p in prompts])
+        """Each rank, or group of --tp, decodes a run of the prompts, and all get every response."""
+        tp = ranks.world.layout.tp
+        run = ranks.my_run([len(p) + group_size * sampling.max_new_tokens for p in prompts], tp)
 
         def skip(count: int) -> None:
             """Draw what `generate` would for these prompts, so that samples are one process's."""
@@ -312,8 +313,8 @@ class Sampler:
             written = [(Sample([], r.response, r.trained), r.stopped, r.finished) for r in own]
             return written, torch.cat(outputs, dim=1).cpu()
 
-        with gathered(policy) as whole:
-            shares = ranks.each(share)
+        with gathered(policy, keep_tp=True) as whole:
+            shares = ranks.each(share, tp)
         written = [response for own, _ in shares for response in own]
         outputs = torch.cat([own for _, own in shares], dim=1).to(policy.device)
         parts = outputs.split([sample.length for sample, *_ in written], dim=1)

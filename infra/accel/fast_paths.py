@@ -52,11 +52,12 @@ class FastPaths:
         for plug in self._once(self._for_training, heads):
             plug(model)
         if model.lm_head is not None and (self._gpu_paths or self.kernels == "triton"):
-            model.new_pool = functools.partial(self._new_pool, heads)
+            model.new_pool = functools.partial(self._new_pool)
             model.fused_next_tokens = functools.partial(self._next_tokens)
 
-    def _new_pool(self, heads: _Heads, model: Transformer, tokens: int, rows: int) -> KVPool:
-        """Checked when a model first generates, which most never do."""
+    def _new_pool(self, model: Transformer, tokens: int, rows: int) -> KVPool:
+        """Checked when a model first generates, which most never do. --tp leaves it fewer heads."""
+        heads = model.config.num_heads, model.config.num_kv_heads, model.config.head_dim
         return self._once(self._for_decoding, heads)(model, tokens, rows)
 
     def _next_tokens(
@@ -104,7 +105,7 @@ class FastPaths:
         pools: dict[_Plug, Callable[..., KVPool]] = {
             functools.partial(_plug_pool, graphed): graphed
         }
-        if compile_blocks in self._once(self._for_training, heads):
+        if self.compile and compile_blocks in self._once(self._for_training, heads):
             fused = functools.partial(graphed, fused=True)
             pools = {functools.partial(_plug_pool, fused, fused=True): fused, **pools}
         right = self._gpu_paths and self._first_right("the CUDA graph", [*pools], _decode, heads)

@@ -90,7 +90,7 @@ class GraphPool(KVPool):
         fused: bool = False,  # run the blocks compiled, if the model's are
     ) -> None:
         super().__init__(model, tokens, rows)
-        self.attention, self.tile, self._capture = attention, tile, capture
+        self.attention, self.tile, self.capture = attention, tile, capture
         self.capacity = int(min(self.capacity, _slots_that_fit(model)))
         self._sizes = sorted({min(rows, max(2, math.ceil(rows / 4**i))) for i in range(3)})
         self._replays: dict[int, Step] = {}
@@ -118,7 +118,7 @@ class GraphPool(KVPool):
 
     def forward(self, tokens: Tensor, reads: Reads) -> Tensor:
         size = next((size for size in self._sizes if size >= len(tokens)), None)
-        if not (self._capture and size and self.layers):
+        if not (self.capture and size and self.layers):
             return self._pass(tokens, reads)
         if reads.keys is not self._loaded:  # once in a round
             self._load(reads)
@@ -127,7 +127,7 @@ class GraphPool(KVPool):
             padded, positions, slots = self._new[:, :size]
             fixed = Reads(positions, slots, self._tiles[: self._most_tiles(size)], self._keys, [])
             run = functools.partial(self._pass, padded, fixed)
-            self._replays[size] = self._capture(run, tokens.device)
+            self._replays[size] = self.capture(run, tokens.device)
         return self._replays[size]()[: len(tokens)]
 
     def _pass(self, tokens: Tensor, reads: Reads) -> Tensor:

@@ -17,9 +17,14 @@ from kernels.select import Choice, KernelUnavailable, select_int8
 from model import Transformer
 
 
-def quantize(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """[out, in] -> int8 [out, in], and scales [out, 1] in `dtype` that it is multiplied by."""
+def quantize(weight: Tensor, dtype: torch.dtype, group: Any = None) -> tuple[Tensor, Tensor]:
+    """[out, in] -> int8 [out, in], and scales [out, 1] in `dtype` that it is multiplied by.
+
+    `group` holds the ranks that have the other columns, if there are any.
+    """
     largest = weight.abs().amax(dim=1, keepdim=True).float()
+    if group is not None:
+        torch.distributed.all_reduce(largest, torch.distributed.ReduceOp.MAX, group)
     scale = (largest / 127).clamp(min=torch.finfo(dtype).tiny).to(dtype)
     return (weight / scale.float()).round_().clamp_(-127, 127).to(torch.int8), scale
 
@@ -100,8 +105,10 @@ def int8_projections(model: Transformer, enabled: bool = True) -> Iterator[None]
     try:
         for name, linear in exact.items():
             product = cpu_int8 if device.type == "cpu" else checked_product(kernels, device, dtype)
-            rounded = quantize(linear.weight.detach().to(device, dtype), dtype)
-            model.set_submodule(name, Int8Linear(*rounded, linear.bias, product))
+            weight, group = linear.weight.detach(), vars(linear).get("rows_shared_with")
+            scaled = quantize(weight.to(device, dtype), dtype, group)
+            model.set_submodule(name, rounded := Int8Linear(*scaled, linear.bias, product))
+            rounded._forward_hooks.update(linear._forward_hooks)
         yield
     finally:
         for name, linear in exact.items():

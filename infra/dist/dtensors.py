@@ -1,7 +1,7 @@
 """One tensor that is spread over ranks (a DTensor). Each function takes a plain tensor too."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -75,8 +75,11 @@ def sharded_like(x: Any, part: Tensor, shape: Sequence[int]) -> Tensor:
     return DTensor(part, layout._spec, requires_grad=False)
 
 
-def whole(x: Any, dtype: torch.dtype | None = None) -> Tensor:
-    """All of it, on every rank's device. Unlike `full_tensor`, it also takes offloaded parts."""
+def whole(x: Any, dtype: torch.dtype | None = None, keep_tp: bool = False) -> Tensor:
+    """All of it, on every rank's device. Unlike `full_tensor`, it also takes offloaded parts.
+
+    With `keep_tp`, all of the part that --tp has cut for this rank.
+    """
     if not is_sharded(x):
         return x
 
@@ -85,6 +88,8 @@ def whole(x: Any, dtype: torch.dtype | None = None) -> Tensor:
             return local(x).to(x.device_mesh.device_type, dtype)
         (group, dim), *rest = cuts
         own = join(chunk(outline, dim, group.rank(), group.size()), rest)
+        if keep_tp and len(cuts) == len(_cuts(x)):
+            return own
         largest = chunk(outline, dim, 0, group.size())  # ranks must all send that much
         mine, parts = own.new_zeros(largest.shape), own.new_empty(group.size(), *largest.shape)
         mine.narrow(dim, 0, own.size(dim)).copy_(own)
@@ -95,20 +100,27 @@ def whole(x: Any, dtype: torch.dtype | None = None) -> Tensor:
 
 
 @contextmanager
-def lending(source: nn.Module, twin: nn.Module, dtype: torch.dtype | None = None) -> Iterator[None]:
-    """For a while, give `twin` the weights of `source`, with the sharded ones whole in `dtype`."""
-    lent: dict[int, nn.Parameter] = {}  # a tied weight is gathered once
+def lending(
+    source: nn.Module,
+    twin: nn.Module,
+    dtype: torch.dtype | None = None,
+    part: Callable[[str, Tensor], Tensor] | None = None,
+) -> Iterator[None]:
+    """For a while, give `twin` the weights of `source`, with the sharded ones whole in `dtype`.
+
+    Or give it `part(name, weight)` of each.
+    """
+    lent: dict[int, Any] = {}  # a tied weight is gathered once
     before = []
     try:
         for name, p in list(source.named_parameters(remove_duplicate=False)):
-            if is_sharded(p) and id(p) not in lent:
-                lent[id(p)] = nn.Parameter(
-                    whole(p, dtype if p.is_floating_point() else None), False
-                )
+            if id(p) not in lent:
+                x = part(name, p) if part else whole(p, dtype if p.is_floating_point() else None)
+                lent[id(p)] = p if x is p else nn.Parameter(x.detach(), False)
             path, _, leaf = name.rpartition(".")
             table = twin.get_submodule(path)._parameters
             before.append((table, leaf, table[leaf]))
-            table[leaf] = lent.get(id(p), p)
+            table[leaf] = lent[id(p)]
         yield
     finally:
         for table, leaf, old in before:

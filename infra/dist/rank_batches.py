@@ -20,6 +20,7 @@ import model as plain
 from data import Batch, Sample, pack
 from infra.dist.dtensors import lending
 from infra.dist.ranks import gather, world
+from infra.dist.split_decoding import lending_split
 from model import Output, Transformer
 
 
@@ -91,8 +92,11 @@ def sum_over_ranks(subtotal: float) -> float:
 
 
 @contextmanager
-def gathered(model: Transformer) -> Iterator[Transformer]:
-    """A whole copy of a sharded model on every rank, in the compute dtype, to decode with."""
+def gathered(model: Transformer, keep_tp: bool = False) -> Iterator[Transformer]:
+    """A whole copy of a sharded model on every rank, in the compute dtype, to decode with.
+
+    With `keep_tp` its blocks stay split, and the ranks of a --tp group must all decode the same.
+    """
     twin = vars(model).get("whole_twin")  # its skeleton, which `infra.hf.weights` has kept
     if twin is None:
         yield model
@@ -100,7 +104,9 @@ def gathered(model: Transformer) -> Iterator[Transformer]:
     for name, module in model.named_children():  # a script may have added a head
         if name == "score" or not hasattr(twin, name):
             setattr(twin, name, module)
-    with lending(model, twin, model.compute_dtype):
+    split = keep_tp and world.layout.tp > 1
+    group = world.mesh.get_group("tp") if world.mesh and split else None
+    with lending_split(model, twin, group) if group else lending(model, twin, model.compute_dtype):
         yield twin
 
 

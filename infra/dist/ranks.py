@@ -149,8 +149,11 @@ def gather(value: _T) -> list[_T]:
     return values
 
 
-def each(work: Callable[[], _T]) -> list[_T]:
-    """Gather the results of work that needs no other rank. If it fails on one, all raise."""
+def each(work: Callable[[], _T], together: int = 1) -> list[_T]:
+    """Gather the results of work that needs no other rank. If it fails on one, all raise.
+
+    Or of work that each `together` neighbours do as one, with one result for them.
+    """
     if world.size == 1:
         return [work()]
     result: Any = None
@@ -159,12 +162,14 @@ def each(work: Callable[[], _T]) -> list[_T]:
         with _alone():
             result = work()
     except Exception as error:
+        if together > 1 and not isinstance(error, UsageError):  # which is the same for them all
+            raise  # its neighbours wait for it in an exchange, and would never come here
         failure = error
     results, failed = zip(*gather((result, failure is not None)), strict=True)
     if any(failed):
         world.shared_failure = failure or PeerFailed()
         raise world.shared_failure
-    return list(results)
+    return list(results[::together])
 
 
 def first(work: Callable[..., _T], *args: Any) -> _T:
@@ -204,12 +209,12 @@ def replacing(target: Path) -> Iterator[Path]:
         first(stack.close)
 
 
-def my_run(costs: Sequence[int]) -> range:
-    """Cut items into a run for each rank, of about equal cost, and return this rank's."""
-    total = sum(costs)
+def my_run(costs: Sequence[int], together: int = 1) -> range:
+    """Cut items into a run for each `together` ranks, of about equal cost. Returns this rank's."""
+    total, count, mine = sum(costs), world.size // together, world.rank // together
     middles = (2 * end - cost for end, cost in zip(accumulate(costs), costs, strict=True))
-    owners = [middle * world.size // (2 * total) for middle in middles]
-    return range(bisect_left(owners, world.rank), bisect_left(owners, world.rank + 1))
+    owners = [middle * count // (2 * total) for middle in middles]
+    return range(bisect_left(owners, mine), bisect_left(owners, mine + 1))
 
 
 def require_same(values: dict[str, Any], fix: str) -> None:

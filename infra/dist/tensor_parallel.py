@@ -23,12 +23,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from infra.dist.dtensors import chunk
+from infra.dist.matrices import split_dim
 from infra.errors import require
 from kernels.logprobs import FusedLogprobs
 from model import Transformer
 
-_BY_OUTPUT = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "embed_tokens", "lm_head")
-_BY_INPUT = ("o_proj", "down_proj")
 _Collective = Callable[[Tensor, dist.ProcessGroup], Tensor]
 
 
@@ -45,9 +44,9 @@ def split(model: Transformer, mesh: DeviceMesh, sequence_parallel: bool) -> None
 
     tied = model.lm_head is not None and model.lm_head.weight is model.embed_tokens.weight
     for name, module in model.named_modules():
-        kind = name.rpartition(".")[2]
-        if kind in _BY_OUTPUT + _BY_INPUT:
-            dim, base = int(kind in _BY_INPUT), getattr(module, "base", module)  # under adapters
+        kind, dim = name.rpartition(".")[2], split_dim(name)
+        if dim is not None:
+            base = getattr(module, "base", module)  # under adapters
             weight = base.weight
             part = chunk(weight.detach(), dim, rank, size).contiguous()
             shape, stride = weight.shape, weight.stride()
@@ -56,7 +55,7 @@ def split(model: Transformer, mesh: DeviceMesh, sequence_parallel: bool) -> None
             adapter = getattr(module, "lora_A" if dim else "lora_B", None)  # on the split side
             for linear in filter(None, [base, adapter]) if kind.endswith("_proj") else ():
                 vars(linear)["forward"] = functools.partial(_project, linear, dim, rank, size)
-        if kind in (*_BY_INPUT, "embed_tokens"):
+        if dim == 1 or kind == "embed_tokens":
             module.register_forward_hook(add_up)
         if sequence_parallel and kind in ("input_layernorm", "post_attention_layernorm", "norm"):
             dtype = torch.float32 if kind == "norm" else model.compute_dtype  # as its reader takes

@@ -386,7 +386,7 @@ def test_right_fast_paths_are_taken_quietly_and_leave_the_random_state_alone(
     model, state = tiny(), torch.get_rng_state()
     Compute("cpu", dtype).apply(model)
     assert model.tree_attention is flex.flex_tree_attention
-    assert new_pool(model)._capture is Recording
+    assert new_pool(model).capture is Recording
     assert not capsys.readouterr().err and torch.equal(state, torch.get_rng_state())
 
 
@@ -406,7 +406,7 @@ def test_broken_fast_paths_fall_back_aloud_once(
     monkeypatch.setattr(compiled, "_compiled", crashes)
     compute = Compute("cpu", dtype, compile=True)
     for model in (compute.apply(tiny()), compute.apply(tiny())):
-        assert model.tree_attention is tree_attention and new_pool(model)._capture is None
+        assert model.tree_attention is tree_attention and new_pool(model).capture is None
         assert "forward" not in vars(model.layers[0])
     first, second, third = capsys.readouterr().err.splitlines()
     assert "FlexAttention" in first and cause in first

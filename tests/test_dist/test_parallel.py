@@ -64,6 +64,10 @@ def test_runs_follow_one_another_and_are_cut_by_cost(monkeypatch, costs, sizes):
         runs.append(ranks.my_run(costs))
     assert [i for run in runs for i in run] == list(range(len(costs)))
     assert list(map(len, runs)) == sizes
+    for rank in range(6):
+        monkeypatch.setattr(ranks.world, "size", 6)
+        monkeypatch.setattr(ranks.world, "rank", rank)
+        assert ranks.my_run(costs, together=2) == runs[rank // 2]
 
 
 def test_one_process_does_not_import_the_sharding_engine():

@@ -52,6 +52,12 @@ def test_a_failure_within_a_pass_ends_all_ranks(jobs, action, victim, statuses, 
     assert job.output.count("Traceback") == (action == "bug")
 
 
+def test_a_rank_that_fails_in_decoding_does_not_leave_its_tp_group_waiting(jobs):
+    prepare = functools.partial(in_a_pass, "memory", 1)
+    job, _ = jobs.on(2, "ppo", "qwen2", "--tp 2", prepare=prepare, seconds=90)
+    assert job.statuses == [2, 2] and job.output.count("error: out of memory") == 1, job.output
+
+
 def test_a_signal_to_one_rank_saves_on_all_and_resumes(jobs):
     prepare = functools.partial(in_a_pass, "term", 1)
     job, out = jobs.on(2, "sft", "qwen3", "--steps 4", prepare=prepare)

@@ -19,8 +19,8 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import data
 import model
-from generate import Sampling, generate
-from infra.accel import compute, host
+from generate import KVPool, Sampling, generate
+from infra.accel import compute, host, quantize
 from infra.accel.compute import Compute
 from infra.dist import dtensors, fsdp, rank_batches, ranks
 from infra.errors import UsageError
@@ -28,6 +28,7 @@ from infra.hf.weights import load_lm
 from infra.inputs import Inputs
 from infra.optim import OptimArgs, Optimizer
 from infra.record import checkpoint
+from kernels.int8 import torch_int8
 from kernels.logprobs import torch_logprobs
 
 LAYOUTS = {
@@ -143,6 +144,24 @@ def test_adapters_with_recomputation(jobs, int8):
 @with_int8("--quantize reference reward", "--quantize base --lora-rank 3")
 def test_tp_splits_int8_weights_that_have_no_biases(jobs, int8):
     jobs.check(2, "--tp 2", "grpo", "llama", f"--group-size 2 --reward {{reward}} {int8}")
+
+
+def with_half_of_each_block_and_little_room_on_rank_1(rank):
+    def new_pool(policy, tokens, rows):
+        block, pool = policy.layers[1], KVPool(policy, tokens, rows)
+        assert block.self_attn.k_proj.weight.shape == (8, 32) and policy.config.num_kv_heads == 1
+        assert block.mlp.down_proj.weight.shape == (32, 23 - rank)
+        pool.capacity = 60 if rank == 1 else pool.capacity
+        return pool
+
+    model.Transformer.new_pool, quantize.cpu_int8 = staticmethod(new_pool), torch_int8
+
+
+def test_tp_samples_from_split_weights_what_one_process_does_even_in_int8(jobs, monkeypatch):
+    monkeypatch.setattr(quantize, "cpu_int8", torch_int8)  # which rounds no sums to bfloat16
+    flags = "--group-size 3 --quantize rollout"
+    prepare = with_half_of_each_block_and_little_room_on_rank_1
+    jobs.check(2, "--tp 2", "grpo", "biased-llama", flags, prepare=prepare)
 
 
 def offload_from_the_cpu(rank):
@@ -274,6 +293,24 @@ def load_and_decode(folder):
     assert all(p.is_meta for p in copy.parameters())
     torch.testing.assert_close(gradient_of_an_attached_head(folder), gradient, rtol=1e-4, atol=1e-4)
     ranks.leave()
+
+
+def decode_split_and_then_whole(folder):
+    greedy = functools.partial(generate, sampling=Sampling(5, 0, 0))
+    prompts = [[1], [2, 3]]
+    expected = greedy(load_lm(folder, Compute("cpu"), trainable=False), prompts)
+    ranks.join()
+    ranks.arrange(ranks.ParallelArgs(tp=2), torch.device("cpu"), {})
+    spread, rank = load_lm(folder, Compute("cpu"), trainable=False), ranks.world.rank
+    with rank_batches.gathered(spread, keep_tp=True) as copy:
+        assert [r.response for r in greedy(copy, prompts)] == [r.response for r in expected]
+    with rank_batches.gathered(spread) as copy:  # with which each rank can go its own way
+        assert greedy(copy, [prompts[rank]])[0].response == expected[rank].response
+    ranks.leave()
+
+
+def test_a_gathered_copy_is_whole_under_tp_unless_asked(jobs):
+    spawn(2, decode_split_and_then_whole, str(jobs.model("qwen3"))).succeeded()
 
 
 def step_too_early(folder):

@@ -6,6 +6,7 @@ that ends with the turn, where templates leave it most whole.
 """
 
 import re
+from collections import Counter
 from dataclasses import dataclass
 from os.path import commonprefix
 from typing import Any
@@ -93,12 +94,12 @@ class Renderer:
         body = body[len(space) :] if body.startswith(space) else body.lstrip()
         if END_THINK in opened:  # thinking is switched off
             return context, body.rpartition(END_THINK)[2].lstrip() if END_THINK in body else body
+        if opened and not _thought(messages[-1]):  # which cannot follow an open <think>
+            kept = next(tags for tags in (opened, THINK, "") if body.startswith(tags))
+            return head + space + kept, body[len(kept) :]
         body = self._with_thought(body, messages[-1], bool(opened))
         if opened and body.lstrip().startswith(THINK):
             return context, body.lstrip()[len(THINK) :].removeprefix(opened[len(THINK) :])
-        if opened and END_THINK not in body:
-            # The reply has no reasoning, and so cannot follow an open <think>.
-            return head + space, body
         return context, body
 
     def _start(self, messages: list[Message], head: str, finished: str) -> int:
@@ -132,8 +133,11 @@ class Renderer:
         tokenizer = self.tokenizer
         quoted = len(tokenizer.closer_pattern.findall(str(list(message.values()))))
         found = [match.end() for match in tokenizer.closer_pattern.finditer(body)][quoted:]
-        for call in (message.get("tool_calls") or [])[-1:]:  # R1's closes each of several calls
-            found = [at for at in found if at > body.rfind(str(function_of(call).get("name")))]
+        # Some templates also close a turn's reasoning, or each of its calls.
+        pieces = Counter(str(function_of(c).get("name")) for c in message.get("tool_calls") or ())
+        pieces[(message.get("content") or "").rpartition(END_THINK)[2].strip()] += 1
+        for piece, count in pieces.items():
+            found = [at for at in found if body.count(piece, 0, at) >= count] or found
         body = body[: found[0]] if found else body.rstrip()
         for end in tokenizer.end_pattern.finditer(body):
             if end.end() == len(body):

@@ -30,6 +30,8 @@ PLAIN = chatml()
 STRIPS = chatml("{{ m.content.split('</think>')[-1] }}")
 FORGETS = chatml("{{ m.content if loop.last else m.content.split('</think>')[-1] }}")
 OPENS = chatml(opening="<think>")
+CLOSES = chatml("{{ '</think>' if m.role == 'assistant' }}{{ m.content }}", "<think>")
+TWO_ENDS = chatml("{{ m.reasoning_content ~ '<|im_end|>' if m.reasoning_content }}{{ m.content }}")
 SWITCH = chatml(opening="{{ '<think></think>' if enable_thinking is false }}")
 LAST_SYSTEM = chatml(
     "{{ messages[0].content if loop.last and m.role == 'user' }}{{ m.content }}"
@@ -74,6 +76,8 @@ def chat(*messages, **columns):
         (OPENS, chat(TWO[0]), ["|u:Q$|a:<think>⟦x</think>A$⟧"]),
         (OPENS, chat(assistant("x</think>A")), ["|u:Q$|a:<think>⟦x</think>A$⟧"]),
         (OPENS, chat(assistant("A")), ["|u:Q$|a:⟦A$⟧"]),
+        (CLOSES, chat(assistant("A")), ["|u:Q$|a:⟦</think>A$⟧"]),
+        (TWO_ENDS, chat(assistant("A", reasoning_content="x")), ["|u:Q$|a:⟦x$A$⟧"]),
         (PLAIN, chat(*TWO), ["|u:Q$|a:⟦<think>x</think>A$⟧|u:R$|a:⟦<think>y</think>B$⟧"]),
         (
             FORGETS,

@@ -117,6 +117,7 @@ def _config(model: Transformer, raw: dict[str, Any]) -> dict[str, Any]:
         config["transformers_version"] = "5.0.0"
     if model.lm_head is None:  # the default is two labels
         config |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
+        config["score_at"] = "end_token"  # transformers' own reward models are read further on
 
     # Both versions' forms: each silently falls back on defaults where it misses its own.
     rope = rope_parameters(raw)

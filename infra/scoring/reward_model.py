@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from itertools import groupby
 from os.path import commonprefix
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,8 +24,11 @@ from infra.text.encode import encode_responses, step_ends
 from infra.text.tokenizer import Tokenizer, load_tokenizer
 from model import Transformer
 
-# Only our exports have these in config.json: the spellings of transformers 4 and 5 at once.
-_OUR_EXPORT = {"torch_dtype", "dtype", "rope_theta", "rope_parameters"}
+
+def _is_our_export(config: dict[str, Any]) -> bool:
+    """A model that transformers has trained on from one keeps some of its keys, but not all."""
+    marked = "score_at" in config or "transformers_version" not in config  # as it first was
+    return marked and config.keys() >= {"torch_dtype", "dtype", "rope_theta", "rope_parameters"}
 
 
 class _ScalarModel:
@@ -75,7 +79,7 @@ class RewardModel(_ScalarModel):
         super().__init__(name, tokenizer, compute)
         config = raw_config(name)
         self._pad_id = config.get("pad_token_id")
-        self._reads_whole_chats = self._own.has_template and not config.keys() >= _OUR_EXPORT
+        self._reads_whole_chats = self._own.has_template and not _is_our_export(config)
 
     def load(self) -> Transformer:
         return self._network

@@ -392,18 +392,20 @@ def test_an_outside_models_template_gets_the_runs_variables(tmp_path, judge, pol
 def test_our_own_export_still_reads_the_sampled_ids_of_a_chat(tmp_path, judge, tokenizer, made):
     export(load_scalar(str(judge), CPU, trainable=False), str(judge), tokenizer, tmp_path)
     if made == "by the release":
-        edit_json(tmp_path / "config.json", drop=["transformers_version"])
+        edit_json(tmp_path / "config.json", drop=["transformers_version", "score_at"])
     expected = [logits(judge, s.prompt + s.response)[-1] for s in SAMPLES]
     same(score(tmp_path, tokenizer, SAMPLES, CHAT), expected)
 
 
+@pytest.mark.parametrize("old_keys", [{}, {"torch_dtype": "float32", "rope_theta": 1e4}])
 def test_a_model_that_transformers_made_from_our_export_is_an_outside_one(
-    tmp_path, policy, tokenizer
+    tmp_path, policy, tokenizer, old_keys
 ):
     export(load_lm(str(policy), CPU, False), str(policy), tokenizer, tmp_path / "sft")
     head = transformers.AutoModelForSequenceClassification
     head.from_pretrained(tmp_path / "sft", num_labels=1).save_pretrained(tmp_path / "rm")
     transformers.AutoTokenizer.from_pretrained(tmp_path / "sft").save_pretrained(tmp_path / "rm")
+    edit_json(tmp_path / "rm/config.json", **old_keys)  # which version 4 writes beside ours
     actual = score(tmp_path / "rm", tokenizer, [Sample([1], [*b"ok", IM_END])], CHAT)
     same(actual, [by_transformers(tmp_path / "rm", [*CHAT, said("ok")])])
 

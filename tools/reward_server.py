@@ -27,6 +27,7 @@ from infra.accel.compute import Compute
 from infra.errors import UsageError, notify
 from infra.flags import Size
 from infra.record import config
+from infra.record.safe_output import libraries_kept_safe, parse_safely, safe
 from infra.scoring.reward_function import Completion
 from infra.scoring.rewards import RewardArgs, Rewards
 from infra.text.tokenizer import Tokenizer, load_tokenizer
@@ -130,9 +131,14 @@ if __name__ == "__main__":
     signal.signal(signal.SIGINT, lambda *_: os._exit(0))
     given = any(word.replace("_", "-").startswith("--reward-timeout") for word in sys.argv)
     default = Args(rewards=RewardArgs(limit_functions=given or None))
-    try:
+
+    def parse(words: tuple[str, ...], _: object) -> Args:
         flat = (tyro.conf.OmitArgPrefixes,)
-        main(tyro.cli(Args, default=default, description=__doc__, config=flat))
+        return tyro.cli(Args, args=words, default=default, description=__doc__, config=flat)
+
+    try:
+        with libraries_kept_safe():
+            main(parse_safely(parse, tuple(sys.argv[1:]), {}))
     except UsageError as error:
-        notify(f"error: {error}")
+        notify(safe(f"error: {error}"))
         sys.exit(2)

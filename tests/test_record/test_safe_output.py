@@ -4,6 +4,8 @@ import functools
 import json
 import logging
 import random
+import runpy
+import signal
 import sys
 import unicodedata
 import warnings
@@ -12,7 +14,7 @@ from pathlib import Path
 
 import pytest
 from runs import before_call, raising
-from scripts import flags, write_lines
+from scripts import ROOT, flags, write_lines
 
 import sft
 from infra import errors
@@ -147,7 +149,7 @@ MISTAKES = {
     "--config {url}": "no such file",
     "--task {url}": "--task",
     "--device {url}": "is unknown",
-    "--data a.jsonl upload_to={url}": "",
+    "--data upload_to={url}": "upload_to=",
 }
 
 
@@ -160,6 +162,15 @@ def test_a_mistyped_flag_is_explained_without_its_password(train, capsys, monkey
         train("sft", "run", mistake.format(url=URL))
     said = "".join(capsys.readouterr())
     assert MISTAKES[mistake] in said and "hunter2" not in said, said
+
+
+@pytest.mark.parametrize("flag", ["--rewrd", "--device"])
+def test_the_reward_server_hides_a_password_too(capsys, monkeypatch, flag):
+    monkeypatch.setattr(signal, "signal", lambda *args: None)
+    monkeypatch.setattr(sys, "argv", ["reward_server.py", f"{flag}={URL}"])
+    with pytest.raises(SystemExit, match="2"):
+        runpy.run_path(str(ROOT / "tools/reward_server.py"), run_name="__main__")
+    assert flag in (said := capsys.readouterr().err) and "hunter2" not in said
 
 
 def test_help_hides_a_password_and_the_run_gets_it(train, capsys, monkeypatch):

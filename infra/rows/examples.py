@@ -108,7 +108,7 @@ def _has_more_than_text(row: shapes.Row, columns: shapes.Columns) -> bool:
     cells = [row.prompt, *row.responses, *columns.values()]
     items = (item for cell in cells for item in (cell if isinstance(cell, list) else [cell]))
     plain = all(_is_plain_turn(item) for item in items if isinstance(item, dict))
-    return not plain or "rejected_response" in columns or "rejected_messages" in columns
+    return not plain or shapes.was_misread(columns)
 
 
 def _is_plain_turn(item: dict[str, Any]) -> bool:

@@ -156,8 +156,8 @@ def _parts(message: Message, column: str) -> Message:
         fields = _fields(part)
         masks += flags(fields) or [1]
         if fields.get("type") in _CALL_TYPES:
-            calls = found.setdefault("tool_calls", message.get("tool_calls", []).copy())
-            calls += as_calls(fields.get("content", part), column)
+            calls = as_calls(fields.get("content", part), column)
+            found["tool_calls"] = [*(message | found).get("tool_calls", ()), *calls]
         elif fields.get("type") in _REASONING:
             reasoning = _part(part, _REASONING, column)
             found["reasoning_content"] = found.get("reasoning_content", "") + reasoning

@@ -136,6 +136,19 @@ def template_inputs(columns: Columns) -> tuple[list[Any] | None, dict[str, Any] 
     return tools or None, {key: value for key, value in extras.items() if value is not None} or None
 
 
+def was_misread(columns: Columns) -> bool:
+    """Whether the first release may have found other responses or labels in these plain turns."""
+    if columns.keys() & {*_REJECTED, "rejected_win_rate"}:
+        return True
+    with suppress(UsageError):
+        names = [name for name in ("chosen", "rejected", "completion") if name in columns]
+        sides = [as_turns(columns[name], name) for name in names]
+        prompt = _prompt(columns, otherwise=_chat(columns)) if sides else None
+        repeats = isinstance(prompt, list) and any(_repeats_ending(prompt, s) for s in sides)
+        return repeats or len(set(map(_is_whole_chat, sides))) > 1
+    return False
+
+
 def _functions(columns: Columns) -> list[Any]:
     """OpenAI's older name for `tools`. Other data sets mean something else by it."""
     with suppress(UsageError):

@@ -136,7 +136,7 @@ def _typed(value: Any, kind: Any, place: str, nested: bool = False) -> Any:
         return value if is_cell else json_value(json.loads(value), place)
     if isinstance(value, list):
         return [_typed(item, getattr(kind, "value_type", None), place, True) for item in value]
-    if isinstance(value, dict) and getattr(kind, "num_fields", 0) and not hasattr(kind, "key_type"):
+    if isinstance(value, dict) and hasattr(kind, "get_field_index"):  # a struct, and no map
         return Padded({k: _typed(item, kind[k].type, place, True) for k, item in value.items()})
     return value
 

@@ -112,6 +112,17 @@ def test_pairs_do_not_mix_with_labelled_rows(load):
         load([pair], "labelled", eval_data=(write("b.jsonl", [point]),))
 
 
+def test_pairs_that_the_first_release_misread_may_resume_with_other_tokens(load):
+    ask, yes, no = (
+        {"role": role, "content": text}
+        for role, text in [("user", "?"), ("assistant", "yes"), ("assistant", "no")]
+    )
+    pair = {"chosen": [ask, yes], "rejected": [ask, no]}
+    assert not load([pair], "pairs")[0].retokenised
+    for other in ({"rejected": "no"}, {"prompt": [ask, yes]}, {"rejected_win_rate": 0.25}):
+        assert load([pair | other], "pairs")[0].retokenised
+
+
 def test_identical_sides_are_kept_aloud(load, capsys):
     train, _ = load([{"prompt": "p", "chosen": "a", "rejected": "a"}], "pairs")
     assert len(train) == 1

@@ -128,6 +128,24 @@ def test_two_generators_train_together_under_one_reward(tiny_lm, tmp_path):
     assert "Greatest Common" in samples and "Least Common" in samples
 
 
+def test_sft_trains_on_the_reference_answers(tiny_lm, tmp_path, capsys):
+    spec = "reasoning_gym=gcd,size=2,eval_size=0"
+    run("sft", "--model", tiny_lm, "--data", spec, "--steps 1 --batch-size 2 --out-dir", tmp_path)
+    printed = "".join(capsys.readouterr())
+    assert any(f"⟦<answer>{row['answer']}</answer>" in printed for row in rows("gcd,size=2"))
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [("graph_color", "possible_answer"), ("rubiks_cube", "example_correct_answer")],
+)
+def test_a_generator_without_a_reference_answer_still_scores(name, key):
+    [row] = rows(f"{name},size=1")
+    right = reasoning_gym.create_dataset(name, seed=row["gym_entry"][1])[0]["metadata"][key]
+    text = right if isinstance(right, str) else json.dumps(right)
+    assert row["answer"] is None and scores(row, text, "{}") == [1, 0]
+
+
 def test_a_tower_of_powers_is_stopped(monkeypatch, capsys):
     monkeypatch.setattr(gym, "_SECONDS_TO_SCORE", 0.3)
     [row] = rows("countdown,size=1")

@@ -195,16 +195,16 @@ def _score(generator: str, index: int, answer: str) -> float:
     if (
         name == "game_of_life_halting"  # its scorer passes any text
         or re.search(r"(?i)\bnanj?\b", answer)  # which is within every tolerance, for some
-        or (_runs_answers(type(dataset)) and not _is_formula(answer))
+        or (_runs_answers(name) and not _is_formula(answer))
     ):
         return float(answer == str(entry["answer"]).strip())
     return float(dataset.score_answer(answer, entry))
 
 
 @functools.cache
-def _runs_answers(kind: Any) -> bool:
+def _runs_answers(name: str) -> bool:
     """Whether the scorer hands the answer to `eval`, as SymPy's parsers do too."""
-    source = inspect.getsource(kind.score_answer)
+    source = inspect.getsource(DATASETS[name][0].score_answer)
     return bool(re.search(r"\b(eval|exec|parse_expr|sympify)\((?!entry\[)", source))
 
 

@@ -34,6 +34,7 @@ class ChatTemplate:
     def __init__(self, source: str, origin: str, now: datetime) -> None:
         self.source, self.origin, self.now = source, origin, now
         self._call_form: CallForm | None = None
+        self.refuses_system = False  # known once it has met a system message
         self._reads_thinking = "reasoning_content" not in source and bool(
             re.search(r"""\.thinking\b|["']thinking["']""", source)
         )
@@ -75,7 +76,7 @@ class ChatTemplate:
         )
 
     def render(self, messages: list[Message], variables: dict[str, Any]) -> str:
-        """As transformers renders them, once calls and reasoning are where this template looks."""
+        """As transformers renders them, once they are in a form that this template takes."""
         messages = list(map(self._fields, messages))
         if any("tool_calls" in message for message in messages):
             if self._call_form is None:
@@ -86,6 +87,11 @@ class ChatTemplate:
         except UsageError:
             with suppress(UsageError):
                 return self._run(with_ids(messages), variables)
+            if [message["role"] for message in messages[:2]] == ["system", "user"]:
+                with suppress(UsageError):
+                    text = self._run(_without_system(messages), variables)
+                    self.refuses_system = True
+                    return text
             raise
 
     def _fields(self, message: Message) -> Message:
@@ -114,6 +120,13 @@ class ChatTemplate:
                 f"({type(error).__name__}: {error}); change the messages, or give another "
                 "template with --chat-template FILE"
             ) from error
+
+
+def _without_system(messages: list[Message]) -> list[Message]:
+    """The system text opens the first user's turn, where Mistral's later templates put it."""
+    system, first, *rest = messages
+    text = "\n\n".join(filter(None, [system.get("content"), first.get("content")]))
+    return [first | {"content": text}, *rest]
 
 
 class _Generation(Extension):

@@ -315,6 +315,9 @@ class _Chat:
     def _note_omissions(self, messages: list[Message], turns: dict[int, Turn], text: str) -> None:
         lost = omitted(self.renderer, messages, turns, text)
         template = self.tokenizer.template(self.renderer.tools)
+        has_system = self.tokenizer.system_prompt or messages[0]["role"] == "system"
+        if has_system and template and template.refuses_system:
+            self.notes.add("have their system text in a user's turn: the template refuses the role")
         unread = [key for key in self.renderer.extras if not (template and template.reads(key))]
         for what in (*lost, *(f"the variable `{key}`" for key in unread)):
             self.notes.add(f"kept without {what}, which the chat template leaves out")

@@ -184,6 +184,17 @@ def test_the_system_prompt_reaches_a_string_prompt_or_is_counted(capsys):
     assert encode_prompt(load_tokenizer("tokenizer", "none", "S"), "Q") == [*b"SQ"]
 
 
+def test_a_system_message_that_the_template_refuses_opens_the_users_turn(capsys):
+    tokenizer = tokenizer_for(chatml(before="{{ raise_exception('No') if m.role == 'system' }}"))
+    rows = load(
+        tokenizer, [{"messages": [SYSTEM, user("Q"), assistant("A")]}, chat(assistant("B"))]
+    )
+    assert [shown(row, tokenizer) for row in rows] == [["|u:S", "", "Q$|a:⟦A$⟧"], ["|u:Q$|a:⟦B$⟧"]]
+    assert "1 of 2 rows have their system text in a user's turn" in capsys.readouterr().err
+    with pytest.raises(UsageError, match="line 1: .*TemplateError: No"):
+        load(tokenizer, [chat(SYSTEM, assistant("A"))])
+
+
 def test_control_tokens_in_text_are_counted(capsys):
     rows = [chat(assistant("a<|im_start|>")), chat(assistant("<b>")), {"text": "a<|endoftext|>b"}]
     load(tokenizer_for(PLAIN), rows)

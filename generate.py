@@ -97,8 +97,8 @@ class KVPool:
         """See that a segment has slots for this many tokens."""
         if (more := length - len(segment.slots)) > 0:
             if more > len(self.free):
-                needed = 1 + self.used + more
-                self.grow(max(needed, min(needed * 5 // 4, 1 + self.capacity)))
+                needed, full = 1 + self.used + more, 1 + self.capacity
+                self.grow(min(needed * 5 // 4, full) if needed <= full else needed * 17 // 16)
             segment.slots = np.append(segment.slots, self.free[: -more - 1 : -1])
             del self.free[-more:]
             self.used += more
@@ -247,6 +247,7 @@ class Engine:
         self.waiting = deque(sorted(self.rows, key=lambda row: row.rank))
         self.running: list[Row] = []
         self.paused: set[Row] = set()
+        self._seen: dict[Row, Tensor] = {}  # the tokens to penalise, of the last round's rows
         # Drawn up front, so that a response does not depend on when the others run.
         self.uniform = torch.rand(len(self.rows), sampling.max_new_tokens, dtype=torch.float64)
 
@@ -277,6 +278,7 @@ class Engine:
         row.trained += [False] * len(tokens)
         row.turn, row.stopped = len(row.trained), False
         assert row.turn < self.sampling.max_new_tokens, "there is no room to sample a token"
+        self._seen.pop(row, None)
         self.paused.remove(row)
         self.running.append(row)
 
@@ -298,7 +300,8 @@ class Engine:
             row.outputs = torch.stack(old.output, dim=1).tolist()
             if old.finished or self._left(row) <= 0:
                 self.finish(row)
-        self.waiting = deque(row for row in self.waiting if not row.finished)
+        oldest_first = sorted(self.waiting, key=lambda row: min(row.index, len(begun)))
+        self.waiting = deque(row for row in oldest_first if not row.finished)
 
     def responses(self) -> list[Response]:
         """All rows, as far as they have come."""
@@ -308,7 +311,7 @@ class Engine:
         responses = []
         for row, part in zip(self.rows, parts, strict=True):
             sample = row.prompt, row.own.tokens, None if all(row.trained) else row.trained
-            ends = {"stopped": row.stopped, "finished": row.finished}
+            ends: dict[str, Any] = {"stopped": row.stopped, "finished": row.finished}
             responses.append(Response(*sample, output=Output(*part), **ends))
         return responses
 
@@ -316,8 +319,9 @@ class Engine:
         """If the pool is full, the newest rows wait again, to be read anew. Else more come in."""
         running, waiting = self.running, self.waiting
         while len(running) > 1 and self._too_many(running, 1):
-            self.pool.release(running[-1].own)
             waiting.appendleft(running.pop())
+            for segment in set(waiting[0].path) - set(_paths([*running, *self.paused])):
+                self.pool.release(segment)
         comers = list(islice(waiting, self.places - len(running) - len(self.paused)))
         counts = range(1, len(comers) + 1)
         fit = bisect(
@@ -367,7 +371,11 @@ class Engine:
         if s.repetition_penalty != 1:
             seen = hidden.new_zeros(len(rows), self.model.config.vocab_size, dtype=torch.bool)
             for marks, row in zip(seen, rows, strict=True):
-                marks[row.prompt + row.own.tokens] = True
+                if row in self._seen:
+                    marks.copy_(self._seen[row])
+                else:
+                    marks[row.prompt + row.own.tokens] = True
+            self._seen = dict(zip(rows, seen, strict=True))
 
         drawn, sample = [], self.model.fused_next_tokens or next_tokens
         for t in range(count):

@@ -219,6 +219,7 @@ class Transformer(nn.Module):
     """A policy has the language head; a critic or reward model, the scalar head; or both."""
 
     new_pool: Callable[..., Any]  # its KV cache; generate.py sets it
+    new_cache: Callable[..., Any]  # what older programs call in its place
     fused_next_tokens: Callable[..., Any] | None = None  # on a GPU, for `generate.next_tokens`
 
     def __init__(self, config: Config, lm_head: bool = True, scalar_head: bool = False) -> None:

@@ -21,6 +21,7 @@ from unittest import mock
 import torch
 import tyro
 
+from bench.memory_jobs import JOBS
 from bench.tables import table
 from bench.workloads import WORKLOADS
 from generate import Engine, KVPool, Sampling, generate
@@ -41,7 +42,7 @@ class Args:
 def count(checkout: Path, job: str, card: float) -> Counter[str]:
     probe = Path(__file__).resolve().with_name("counts_probe.py")
     env = os.environ | {"PYTHONPATH": str(checkout.resolve())}
-    argv = [sys.executable, "-P", str(probe), job, str(card)]
+    argv = [sys.executable, "-P", str(probe), json.dumps(vars(JOBS[job])), str(card)]
     return Counter(json.loads(subprocess.check_output(argv, env=env).splitlines()[-1]))
 
 

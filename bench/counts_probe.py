@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from bench import fake_gpu, fake_tensors, memory
-from bench.memory_jobs import JOBS
+from bench.memory_jobs import Job
 from infra.run import Run
 
 _PICKS = "embedding", "index", "index_select", "gather"  # read no more than they write
@@ -128,7 +128,7 @@ def main(job: str, card: str) -> None:
         ),
         mock.patch.object(Run, "log", logged),
     ):
-        peak = memory._predict_without_gpu(JOBS[job], cpu=False).device
+        peak = memory._predict_without_gpu(Job(**json.loads(job)), cpu=False).device
     print(json.dumps(dict(steps[-1], peak=peak)))
 
 

@@ -47,7 +47,8 @@ def run_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tenso
     before = len(k) - len(q) if mask is None else 0
     if before:  # torch's causal kernels begin at the first key
         q = F.pad(q, (0, 0, 0, 0, before, 0))
-    out = grouped_attention(*(x.transpose(0, 1) for x in (q, k, v)), mask).transpose(0, 1)
+    q, k, v = (x.transpose(0, 1) for x in (q, k, v))
+    out = grouped_attention(q, k, v, mask).transpose(0, 1)
     return out[before:] if before else out
 
 

@@ -59,5 +59,9 @@ def _forward(
     forward, between_graphs = _compiled(type(block).forward)
     x, cos, sin = vary(x, 0), vary(cos, 0), vary(sin, 0)
     settings: Any = torch.compiler.config
-    with settings.patch(dynamic_sources="L['self'].layer"):  # or each layer gets its own graph
+    with (
+        settings.patch(dynamic_sources="L['self'].layer"),  # or each layer gets its own graph
+        # PPO's models and their probes make more variants than the 8 after which torch gives up.
+        torch._dynamo.config.patch(recompile_limit=32),
+    ):
         return forward(block, x, cos, sin, between_graphs(attend), *more, **named)

@@ -35,10 +35,11 @@ class Compute:
     # On a GPU, auto takes Triton, FlexAttention and CUDA graphs, each after a check; torch, none.
     kernels: Literal["auto", "triton", "torch"] = "auto"
     # Run each block through torch.compile: a slower start, faster steps. If it is not given,
-    # a GPU from Ampere on does so, except with --tp or --kernels torch.
+    # a GPU from Ampere on does so, except with --tp, --quantize or --kernels torch.
     compile: bool = False
     # Tokens per pass. It changes memory and speed, and the result only by rounding. If it is not
-    # given, a GPU doubles it while that fits its free memory.
+    # given, a GPU doubles it while that fits its free memory. A shared prompt that fills over
+    # half of it is not counted, so such a pass can be twice as large.
     micro_batch_tokens: Size = 2048 if torch.cuda.is_available() else 768
     # Of trained matrices and their gradients; bfloat16 updates are rounded stochastically.
     param_dtype: Literal["float32", "bfloat16"] = "float32"
@@ -133,7 +134,7 @@ class Compute:
     @functools.cached_property
     def _fast_paths(self) -> FastPaths:
         pays = self._chooses("compile") and self.kernels != "torch" and world.layout.tp == 1
-        fuse = self.compile or (pays and not before_ampere(self.torch_device))
+        fuse = self.compile or (pays and not self.quantize and not before_ampere(self.torch_device))
         return FastPaths(self.kernels, fuse, self.torch_device, self.torch_dtype)
 
     @functools.cached_property

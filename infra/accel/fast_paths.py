@@ -122,7 +122,7 @@ class FastPaths:
         """The first of `plugs` that gives the baseline's results; or none, with a note."""
         with torch.random.fork_rng(devices=[]):  # the run's own random numbers are left alone
             torch.default_generator.manual_seed(0)
-            probe = Transformer(Config(256, 64, 128, 1, *heads, window=200), scalar_head=True)
+            probe = Transformer(Config(256, 64, 128, 2, *heads, window=200), scalar_head=True)
         probe.to(self.device).compute_dtype = self.dtype
 
         def run(change: _Plug) -> dict[str, Tensor]:

@@ -152,6 +152,33 @@ def test_a_small_pool_is_not_overfilled():
     assert [r.length for r in responses] == [100] * 6 and pools[0].size <= 151
 
 
+def test_rows_that_must_wait_again_free_their_prompts():
+    model, prompts = tiny(), [[i] * 50 for i in range(4)]
+    engine = Engine(model, prompts, Sampling(100))
+    engine.pool.capacity, engine.HEADROOM = 210, 1
+    while engine.ready:
+        for row in engine.step():
+            engine.finish(row)
+    assert engine.pool.size <= 211
+
+
+def test_begun_rows_go_first_wherever_their_prompts_stand_in_the_tree():
+    model, prompts = tiny(), [[7] * 20 + [i] for i in (9, 8, 1, 2)]
+    begun = generate(model, prompts[:2], Sampling(3), enough=0)
+    responses = generate(model, prompts, Sampling(3), places=1, enough=1, begun=begun)
+    assert [r.finished for r in responses] == [True, False, False, False]
+
+
+def test_inserted_tokens_are_penalised_too():
+    sampling = Sampling(99, temperature=0, repetition_penalty=50.0, stop_ids=tuple(range(60)))
+    engine = Engine(tiny(), [[1, 2]], sampling)
+    (row,) = engine.step()
+    engine.resume(row, list(range(10, 60)))
+    engine.step()
+    (alone,) = generate(tiny(), [[1, 2, *row.own.tokens[:-1]]], sampling)
+    assert row.own.tokens[-1] == alone.response[0] < 10
+
+
 def test_a_cache_that_an_older_program_plugs_in_is_used():
     class Silent(KVCache):
         def decode(self, layer, q, k, v):

@@ -24,7 +24,7 @@ from model import Config, Transformer
 
 def random_tree(rng, passes):
     """What a pass feeds, depth first: prompts that are cached or being read, and responses."""
-    fed, slots = [], iter(rng.sample(range(3000), 3000))
+    fed, slots = [], iter(rng.sample(range(1, 3000), 2999))
 
     def grow(parent, depth):
         leaf = depth == 2 or rng.random() < 0.3
@@ -86,6 +86,7 @@ def test_attention_matches_for_random_trees_heads_windows_and_rounds(monkeypatch
     fed = random_tree(rng, passes)
     shapes = (sum(count for _, count in fed), K * R, D), (3000, 2, K, D)
     q, pool = (torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes)
+    pool[0] = torch.nan  # where a padded pass writes whatever its spare rows hold
     for later, reads in enumerate(plan_reads(fed, passes, device, tile)):
         out, expected = attend(q, pool, reads, window), plain(q, pool, fed, later, window)
         assert out.dtype == dtype

@@ -14,6 +14,7 @@ import subprocess
 import sys
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -48,9 +49,10 @@ def count(checkout: Path, job: str, card: float) -> Counter[str]:
 
 def kernels_per_layer() -> int:
     """Of a compiled block in decoding, as Inductor fuses it for a CPU."""
-    model, nodes = Transformer(Config(32, 64, 128, 1, 4, 2, 16)), list[Any]()
+    model = Transformer(Config(32, 64, 128, 1, 4, 2, 16))
+    nodes: list[Any] = []
     model.compute_dtype = torch.bfloat16
-    model.new_pool = lambda *args: GraphPool(*args, fused=True)
+    model.new_pool = partial(GraphPool, fused=True)
     compile_blocks(model)
 
     def fused(graph: list[Any]) -> list[Any]:

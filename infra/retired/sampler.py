@@ -47,9 +47,11 @@ class Sampler(sampling.Sampler):
         prompts: list[list[int]],
         group_size: int = 1,
         stop: Sequence[str] = (),
+        enough: int | None = None,
+        begun: Sequence[Response] = (),
     ) -> list[Response]:
         sampler = self.at_temperature(self.args.eval_temperature if self.run.evaluating else None)
-        return sampling.Sampler.generate(sampler, policy, prompts, group_size, stop)
+        return sampling.Sampler.generate(sampler, policy, prompts, group_size, stop, enough, begun)
 
     def score(
         self,

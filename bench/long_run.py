@@ -7,6 +7,7 @@ with --steps 0. Each run is a process of its own. Linux only.
 """
 
 import json
+import os
 import random
 import subprocess
 import sys
@@ -82,7 +83,9 @@ def _watch(script: Path, flags: list[object], args: Args) -> list[list[float]]:
         flags = [*flags, "--device", "cpu", "--dtype", args.dtype, "--cache-dir", folder]
         words = map(str, [script, *flags, args.onednn, out := Path(folder, "notes")])
         command = [sys.executable, "-P", "-c", _WATCH, *words]
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        # Importing this checkout's kernels has sized oneDNN's caches. Each must do so for itself.
+        env = {name: value for name, value in os.environ.items() if "CACHE_CAPACITY" not in name}
+        done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
         if done.returncode:
             sys.exit(done.stderr)
         return json.loads(out.read_text())

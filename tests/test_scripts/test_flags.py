@@ -12,7 +12,7 @@ import torch
 from pages import SCRIPTS
 from probes import assert_same_gradient, load, refusal, traced, turn
 from scripts import ROOT, words, write_lines
-from test_record.test_report import _leveldb_records
+from test_record.test_trackers import _leveldb_records
 from tiny import edit_json, make_tokenizer
 
 from infra import sampling

@@ -12,6 +12,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from collections import Counter
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +23,7 @@ from unittest import mock
 import torch
 import tyro
 
+from bench.made_up_models import write_model
 from bench.memory_jobs import JOBS
 from bench.tables import table
 from bench.workloads import WORKLOADS
@@ -42,9 +44,12 @@ class Args:
 
 def count(checkout: Path, job: str, card: float) -> Counter[str]:
     probe = Path(__file__).resolve().with_name("counts_probe.py")
-    env = os.environ | {"PYTHONPATH": str(checkout.resolve())}
-    argv = [sys.executable, "-P", str(probe), json.dumps(vars(JOBS[job])), str(card)]
-    return Counter(json.loads(subprocess.check_output(argv, env=env).splitlines()[-1]))
+    env = os.environ | {"PYTHONPATH": str(checkout.resolve()), "HF_HUB_OFFLINE": "1"}
+    with tempfile.TemporaryDirectory() as folder:  # an older checkout may not know the model
+        write_model(JOBS[job].model, Path(folder, "model"))
+        fields = vars(JOBS[job]) | {"model": f"{folder}/model"}
+        argv = [sys.executable, "-P", str(probe), json.dumps(fields), str(card)]
+        return Counter(json.loads(subprocess.check_output(argv, env=env).splitlines()[-1]))
 
 
 def kernels_per_layer() -> int:

@@ -57,7 +57,8 @@ def _tile_kernel(
     for start in range(left, right, BLOCK_T):
         column = start + tl.arange(0, BLOCK_T)
         there = column < right
-        slot = tl.load(keys + column, mask=there, other=0).to(tl.int64)
+        # Spare columns repeat a real key: padding's slot may hold NaN, and 0 * NaN is NaN.
+        slot = tl.load(keys + tl.minimum(column, right - 1)).to(tl.int64)
         age = position[:, None] - tl.load(keys + columns + column, mask=there, other=0)[None, :]
         first = tl.load(keys + 2 * columns + column, mask=there, other=0)
         end = tl.load(keys + 3 * columns + column, mask=there, other=0)
@@ -65,8 +66,8 @@ def _tile_kernel(
         sees &= (age >= 0) & (age < window)
 
         key = pool + (slot[:, None] * 2 * K + head) * D + dims[None, :]
-        real = there[:, None] & (dims[None, :] < D)  # padding's slot may hold NaN, and 0 * NaN too
-        k, v = tl.load(key, mask=real, other=0.0), tl.load(key + K * D, mask=real, other=0.0)
+        k = tl.load(key, mask=dims[None, :] < D, other=0.0)
+        v = tl.load(key + K * D, mask=dims[None, :] < D, other=0.0)
         scores = tl.where(sees, tl.dot(q, tl.trans(k), input_precision="ieee") * D**-0.5, -1e30)
         new_top = tl.maximum(top, tl.max(scores, axis=1))
         shrink, e = tl.exp(top - new_top), tl.where(sees, tl.exp(scores - new_top[:, None]), 0.0)

@@ -1,10 +1,11 @@
 """Score responses, or each of their steps, with a reward model."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import groupby
 from os.path import commonprefix
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,14 +22,27 @@ from infra.scoring.reward_function import Completion, checked
 from infra.storage.urls import redact
 from infra.text.chat import Message
 from infra.text.encode import encode_responses, step_ends
+from infra.text.omissions import EmptiedReply
 from infra.text.tokenizer import Tokenizer, load_tokenizer
 from model import Transformer
+
+_T = TypeVar("_T")
 
 
 def _is_our_export(config: dict[str, Any]) -> bool:
     """A model that transformers has trained on from one keeps some of its keys, but not all."""
     marked = "score_at" in config or "transformers_version" not in config  # as it first was
     return marked and config.keys() >= {"torch_dtype", "dtype", "rope_theta", "rope_parameters"}
+
+
+def _or_blank(read: Callable[[Any, Completion], _T], prompt: Any, completion: Completion) -> _T:
+    """A policy may sample a reply that a template empties, or an empty one, which some refuse."""
+    try:
+        return read(prompt, completion)
+    except UsageError as error:
+        if completion.text and not isinstance(error, EmptiedReply):
+            raise
+        return read(prompt, replace(completion, text=" "))
 
 
 class _ScalarModel:
@@ -105,9 +119,9 @@ class RewardModel(_ScalarModel):
                 prompt = [{"role": "user", "content": prompt}]  # as the policy saw it
             try:
                 if isinstance(prompt, str) or not self._reads_whole_chats:
-                    samples += [self._to_end_token(prompt, c) for c in group]
+                    samples += [_or_blank(self._to_end_token, prompt, c) for c in group]
                 else:
-                    chats = [self._whole_chat(prompt, c) for c in group]
+                    chats = [_or_blank(self._whole_chat, prompt, c) for c in group]
                     shared = max(1, len(commonprefix(chats)))  # which the model then reads once
                     samples += [Sample(ids[:shared], ids[shared:]) for ids in chats]
             except UsageError as error:

@@ -379,6 +379,31 @@ def test_an_outside_model_reads_the_system_prompt_and_a_prefill(judge, policy):
     same(actual, [by_transformers(judge, chat)])
 
 
+def test_a_reply_that_a_models_template_cannot_write_is_read_as_a_space(tmp_path, tokenizer):
+    folder = make_model(tmp_path, "reward")
+    refusal = "{{ raise_exception('Empty') if not m.content }}"  # as Mistral's later templates
+    template = "{% for m in messages %}" + refusal + "{{ m.content }}<|im_end|>{% endfor %}"
+    edit_json(folder / "tokenizer_config.json", chat_template=template)
+    examples, samples = batch("", prompt=CHAT)
+    rewards = Rewards(RewardArgs((str(folder),)), tokenizer, CPU)
+    rewards.check(examples[0])
+    same(rewards(examples, samples).total, logits(folder, [*b"Hi", IM_END, 32, IM_END])[-1:])
+
+
+def test_a_sampled_reply_that_our_exports_template_empties_is_scored(tmp_path, foreign, tokenizer):
+    folder = shutil.copytree(foreign, tmp_path / "ours")
+    marks = dict(dtype="float32", torch_dtype="float32", rope_theta=1e4, score_at="end_token")
+    edit_json(folder / "config.json", rope_parameters={"rope_theta": 1e4}, **marks)
+    template = (
+        "{% for m in messages %}{{ m.role }}>{{ m.content }}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}assistant><think></think>{% endif %}"
+    )
+    edit_json(folder / "tokenizer_config.json", chat_template=template)
+    samples = batch("Hm.</think>", " ")[1]
+    emptied, blank = score(folder, tokenizer, samples, CHAT).tolist()
+    assert emptied == pytest.approx(blank, abs=1e-5)
+
+
 def test_an_outside_models_template_gets_the_runs_variables(tmp_path, judge, policy):
     folder = shutil.copytree(judge, tmp_path / "outside")
     template = "{% for m in messages %}{{ m.content }}{{ mark }}{% endfor %}"

@@ -109,14 +109,21 @@ def _message(value: Any, column: str) -> Message:
             f"`{column}` has the unknown role {reprlib.repr(fields['role'])}; "
             "use system, user, assistant or tool"
         )
-    content = fields.get("content", fields.get("refusal", ""))
+    content = fields.get("content", "")
+    if content in ("", []):
+        content = fields.get("refusal", content)
     message = {**fields, "role": role, "content": content}
     for key in filter(fields.__contains__, _CALLS):
         if calls := as_calls(message.pop(key), column, wrap=key != "tool_calls"):
             message["tool_calls"] = calls
-    for key in _REASONING:  # the key stays, since some templates read that one
-        if fields.get(key) and isinstance(fields[key], str):
-            message.setdefault("reasoning_content", fields[key])
+    for key in ("reasoning_content", *_REASONING):  # the key stays: some templates read that one
+        if isinstance(pieces := message.get(key), list):
+            message[key] = "".join(
+                _part(p, _REASONING, column) if isinstance(p, dict) else as_text(p, column)
+                for p in pieces
+            )
+        if message.get(key) and isinstance(message[key], str):
+            message.setdefault("reasoning_content", message[key])
 
     if _role(fields) in _CALLS:
         message |= _calls_in(content, column)

@@ -180,6 +180,7 @@ def _apply_masks(row: Row, kind: Kind) -> Row:
             ]
             if not ends:
                 return Row(row.prompt, left_out="left out for having only masked replies")
+            notes += ["cut after their last reply"] * (response[-1]["role"] != "assistant")
             response = response[: ends[-1]] if kind == "demonstrations" else response
         responses.append(response)
     return replace(row, responses=responses, notes=sorted(set(notes)))

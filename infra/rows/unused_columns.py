@@ -22,7 +22,7 @@ _LOOKS = {
     "tools|functions": ("tools", _ALL),
     r"win_?rate(_\w+)?|chosen_prob\w*": ("chosen_win_rate", ("pairs",)),
     "^(sample_|loss_)?weight|^loss_mask|^margin": ("", _ALL[1:]),
-    "^(image|video|audio)": ("", _ALL),
+    "^(image|video|audio|document)": ("", _ALL),
 }
 
 

@@ -16,7 +16,7 @@ from typing import Any
 from data import Sample
 from infra.errors import UsageError
 from infra.text.chat import Message
-from infra.text.omissions import omitted
+from infra.text.omissions import omitted, unread_keys
 from infra.text.replies import Renderer, Turn, extended, rewrites
 from infra.text.template_files import check_variables
 from infra.text.tokenizer import Tokenizer
@@ -289,7 +289,7 @@ class _Chat:
                 runs[-1].append(turn)
             else:
                 runs.append([turn])
-        if len(runs) > 1 or not all(turn.verbatim for turn in turns):
+        if len(runs) > 1 or self.tokenizer.text_closes or not all(t.verbatim for t in turns):
             self.notes.add(RETOKENISED)
         return runs
 
@@ -318,6 +318,8 @@ class _Chat:
         has_system = self.tokenizer.system_prompt or messages[0]["role"] == "system"
         if has_system and template and template.refuses_system:
             self.notes.add("have their system text in a user's turn: the template refuses the role")
+        keys = unread_keys(messages, template.source if template else "")
+        lost |= {f"a message's `{key}`" for key in keys}
         unread = [key for key in self.renderer.extras if not (template and template.reads(key))]
         for what in (*lost, *(f"the variable `{key}`" for key in unread)):
             self.notes.add(f"kept without {what}, which the chat template leaves out")

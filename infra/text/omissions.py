@@ -15,6 +15,8 @@ from infra.text.replies import END_THINK, THINK, Renderer, Turn
 
 _CALLS = "tool calls"
 _TEXTS = {"assistant": "an assistant's text", "user": "a user's text", "tool": "a tool's result"}
+# Content that some data sets keep on a message, and that few templates look for there.
+_KEYS = ("tools", "functions", "image", "images", "audio", "video", "reasoning_details")
 _TAG = re.compile(f"({THINK}|{END_THINK})")
 _Mark = Callable[[str], str]  # what is to be marked -> its mark
 
@@ -62,6 +64,12 @@ def omitted(
             raise EmptiedReply("the chat template leaves nothing of a reply")
     earlier = "the reasoning of earlier turns"
     return {earlier if what == "reasoning" and i not in turns else what for i, what in lost}
+
+
+def unread_keys(messages: list[Message], source: str) -> list[str]:
+    """The messages' keys that hold content, and that a template's `source` never looks up."""
+    given = (key for key in _KEYS if any(message.get(key) for message in messages))
+    return [key for key in given if not re.search(rf"""[."']{key}\b""", source)]
 
 
 def _is_text_in(message: Message, text: str) -> bool:

@@ -126,7 +126,9 @@ class Renderer:
             return thought + body.lstrip()
         template = self.tokenizer.template(self.tools)
         known = opened or (template and END_THINK in template.source)
-        return thought + body.lstrip() if known and reasoning(message) not in body else body
+        text = reasoning(message)  # which the answer may repeat
+        written = body.count(text) > (message.get("content") or "").count(text)
+        return thought + body.lstrip() if known and not written else body
 
     def _close(self, body: str, message: Message) -> tuple[str, str]:
         """The reply and its end token. The message may quote others, and the turn may be open."""

@@ -77,6 +77,7 @@ class Tokenizer:
         self.end_pattern = _any_of(self._tokens[id_] for id_ in self.end_ids)
         # What ends a turn in a template's text, where its marker may be no token of ours.
         self.closer_pattern = _any_of({*map(self._tokens.__getitem__, self.end_ids), closer} - {""})
+        self.text_closes = bool(closer) and turn_end is None
         last = self.eos_id if turn_end is None else turn_end
         self.reply_end = self._tokens[last] if last in self.end_ids else ""  # for a turn left open
         # A word-level tokenizer's special tokens can be a task's own words.

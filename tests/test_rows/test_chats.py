@@ -106,6 +106,12 @@ def test_each_reply_is_trained_after_its_own_context(template, row, expected, ca
     assert "without" not in notes
 
 
+def test_reasoning_that_the_answer_repeats_is_trained_too():
+    tokenizer = tokenizer_for(OPENS)
+    [row] = load(tokenizer, [chat(assistant("So 7", reasoning_content="7"))])
+    assert "".join(shown(row, tokenizer)) == "|u:Q$|a:<think>⟦7</think>So 7$⟧"
+
+
 def test_a_pair_with_and_without_reasoning_under_an_open_think():
     tokenizer = tokenizer_for(OPENS)
     row = {"prompt": [user("Q")], "chosen": TWO[:1], "rejected": [assistant("B")]}
@@ -141,6 +147,23 @@ def test_what_a_template_leaves_out_is_counted_also_from_the_cache(template, row
         assert len(load(tokenizer_for(template), [row, chat(assistant("A"))])) == 2
         [note] = [line for line in capsys.readouterr().err.splitlines() if " rows " in line]
         assert f"1 of 2 rows kept without {what}, which the chat template leaves out" in note
+
+
+@pytest.mark.parametrize("key", ["tools", "functions", "images", "reasoning_details"])
+def test_content_under_another_key_of_a_message_is_counted_unless_read(key, capsys):
+    rows = [{"messages": [SYSTEM | {key: "[1]"}, user("Q"), assistant("A")]}]
+    load(tokenizer_for("{{ tools or '' }}" + PLAIN), rows)
+    assert f"1 of 1 rows kept without a message's `{key}`" in capsys.readouterr().err
+    load(tokenizer_for(chatml(before="{{ m.get('" + key + "', '') }}")), rows)
+    assert "without" not in capsys.readouterr().err
+
+
+def test_a_turn_that_plain_text_closes_may_differ_from_the_first_release():
+    """That trained all up to the template's last end token, which here follows a line break."""
+    phi = PLAIN.replace("<|im_end|>", "<|end|>{{ '\\n' }}")
+    phi += "{{ '' if add_generation_prompt else '<|im_end|>' }}"
+    assert load(tokenizer_for(phi), [chat(assistant("A"))]).retokenised
+    assert not load(tokenizer_for(PLAIN), [chat(assistant("A"))]).retokenised
 
 
 def test_a_reply_that_the_template_empties_is_never_trained(capsys):

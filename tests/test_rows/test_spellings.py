@@ -161,6 +161,18 @@ def test_reasoning_is_never_taken_for_the_answer():
     assert replies(A | {"thinking": "Count."})[0]["reasoning_content"] == "Count."
 
 
+@pytest.mark.parametrize("key", ["reasoning_content", "reasoning", "thinking"])
+def test_reasoning_in_a_list_is_its_text(key):
+    for pieces in ["Count."], ["Co", "unt."], [{"type": "reasoning_text", "text": "Count."}]:
+        [reply] = replies(A | {key: pieces})
+        assert reply["reasoning_content"] == reply[key] == "Count."
+
+
+def test_a_refusal_is_the_reply_beside_an_empty_content_too():
+    for empty in None, "", []:
+        assert replies(turn("assistant", empty, refusal="No."))[0]["content"] == "No."
+
+
 @pytest.mark.parametrize(
     "raw, prompt, responses",
     [
@@ -209,6 +221,8 @@ def test_a_chat_with_no_reply_is_left_out_and_an_unanswered_end_is_counted():
     assert "no reply" in read({"messages": [U], "label": True}, "labelled").left_out
     assert read({"messages": [U]}, "prompts") == Row([U])
     assert read({"messages": [U, A, U2]}).notes == ["cut after their last reply"]
+    pair = {"prompt": [U], "chosen": [CALL, RESULT], "rejected": [B]}
+    assert read(pair, "pairs").notes == read(pair).notes == ["cut after their last reply"]
 
 
 @pytest.mark.parametrize(
@@ -287,6 +301,7 @@ PAIR, DEMO = {"prompt": "p", "chosen": "a", "rejected": "b"}, {"prompt": "p", "c
         (PAIR | {"system_prompt": "Be brief."}, "prompts", "system=system_prompt"),
         (DEMO | {"Complex_CoT": "Count."}, "demonstrations", "Complex_CoT="),
         (DEMO | {"input": "1+1"}, "demonstrations", "`input`"),
+        (DEMO | {"documents": [{"title": "t", "text": "x"}]}, "prompts", "documents="),
         (DEMO | {"images": ["a.png"]}, "demonstrations", "images="),
         ({"instruction": "Add.", "context": "1+1", "response": "2"}, "prompts", "input=context"),
         ({"text": "1+1?", "response": "2"}, "demonstrations", "completion=response"),

@@ -122,9 +122,9 @@ def triton_pool_attention(q: Tensor, pool: Tensor, reads: Reads, window: int | N
     """As `torch_pool_attention`, for tiles of at most `most_queries`."""
     (T, H, D), K, scalar = q.shape, pool.size(2), _is_scalar(q.dtype, q.device)
     rows = most_queries(H // K, q.dtype, q.device) * (H // K)
-    # `tl.dot` wants 16 or more a side. A block of keys or values holds at most 16 KiB.
+    # `tl.dot` wants 16 or more a side. A block of keys or values holds at most 8 KiB.
     block_m, block_d = (max(16, triton.next_power_of_2(size)) for size in (rows, D))
-    block_t = min(32 if scalar else 64, max(16, 2**14 // (block_d * q.dtype.itemsize)))
+    block_t = min(32 if scalar else 64, max(16, 2**13 // (block_d * q.dtype.itemsize)))
     shares = 1 if T * K >= _ENOUGH else _SHARES
     q, out = q.contiguous(), q.new_empty(T, H, D)
     parts = out if shares == 1 else q.new_empty(T, H, shares, D, dtype=torch.float32)

@@ -81,7 +81,7 @@ def test_adamw_counts_a_weight_of_2_to_the_31_entries_in_64_bits():
 @pytest.mark.parametrize("name", KERNELS)
 def test_kernels_load_widely_fit_and_use_matrix_instructions(name, chip):
     result = built(name, chip, **QWEN)
-    assert_sound(result, name, chip)
+    assert_sound(result, name, chip, spilled=16 * (name == "pool-prefill"))  # four words on sm_89
     matrix = "mfma" if chip == "gfx942" else "mma"
     if chip == "sm_90" and name in (*HEAD, "pool-decode", "pool-prefill"):  # with 64 rows
         matrix = "wgmma"

@@ -28,6 +28,9 @@ _USAGE = "write judge=RUBRIC_FILE,url=http://HOST:PORT/v1,model=NAME"
 _KEY_ENV = "JUDGE_API_KEY"  # not OPENAI_API_KEY, which must not go to just any endpoint
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 60.0  # seconds between tries; the pause doubles
 _MAX_REPLY_BYTES = 16 << 20
+_PLAIN_URL = re.compile(  # it is recorded, so it may have no login, and only Azure's query
+    r"https?://([\w.-]+|\[[\w:.]+\])(:\d{1,5})?(/[!->A-~]*)?(\?api-version=[\w.-]+)?", re.ASCII
+)
 _SYSTEM = """You judge a response by this rubric:
 
 {rubric}
@@ -82,6 +85,8 @@ def configure(
             if complete and (score := _verdict(reply, mark, max_score)) is not None:
                 answered.set()
                 return score
+            if given_up.is_set():
+                break
         return reply[-200:] + " (cut off)" * (not complete)
 
     async def reward(  # so that the models work while it waits
@@ -167,7 +172,7 @@ class _AsItComes(urllib.request.HTTPErrorProcessor):
 
 class _Endpoint:
     def __init__(self, url: str, key_env: str, timeout: float) -> None:
-        plain = re.fullmatch(r"https?://([\w.-]+|\[[\w:.]+\])(:\d{1,5})?(/[!-?A-~]*)?", url, re.A)
+        plain = _PLAIN_URL.fullmatch(url)
         require(bool(plain), f"url must be http(s)://HOST:PORT/PATH; a key belongs in {_KEY_ENV}")
         parts = urlsplit(url)
         path = parts.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"

@@ -6,6 +6,7 @@ A row holds what it takes to make its entry again, since not every entry survive
 Entries are made and scored in a child process, by the functions at the end of this file.
 """
 
+import ast
 import dataclasses
 import difflib
 import functools
@@ -195,17 +196,19 @@ def _score(generator: str, index: int, answer: str) -> float:
     if (
         name == "game_of_life_halting"  # its scorer passes any text
         or re.search(r"(?i)\bnanj?\b", answer)  # which is within every tolerance, for some
-        or (_runs_answers(name) and not _is_formula(answer))
+        or (_runs_answers(name, "exec|parse_expr|sympify") and not _is_formula(answer))
     ):
         return float(answer == str(entry["answer"]).strip())
+    if _runs_answers(name, "eval"):  # only to read a list
+        dataset.score_answer.__globals__["eval"] = ast.literal_eval
     return float(dataset.score_answer(answer, entry))
 
 
 @functools.cache
-def _runs_answers(name: str) -> bool:
-    """Whether the scorer hands the answer to `eval`, as SymPy's parsers do too."""
+def _runs_answers(name: str, ways: str) -> bool:
+    """Whether the scorer runs the answer in one of these ways. SymPy's parsers use `eval`."""
     source = inspect.getsource(DATASETS[name][0].score_answer)
-    return bool(re.search(r"\b(eval|exec|parse_expr|sympify)\((?!entry\[)", source))
+    return bool(re.search(rf"\b({ways})\((?!entry\[)", source))
 
 
 def _is_formula(text: str) -> bool:

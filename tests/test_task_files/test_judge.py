@@ -84,6 +84,12 @@ def test_the_request_holds_the_rubric_the_row_and_the_key(endpoint):
     assert "Longer is {better}." in system and "\nHi\n" in user and "\nHello\n" in user
 
 
+def test_the_url_may_name_an_api_version(endpoint):
+    spec, seen = endpoint()
+    score(spec.replace("/v1", "/v1?api-version=2024-10-21"), "a")
+    assert seen[0][0] == "/v1/chat/completions?api-version=2024-10-21"
+
+
 def test_another_services_key_is_sent_only_when_named(endpoint, monkeypatch):
     monkeypatch.delenv("JUDGE_API_KEY")
     monkeypatch.setenv("OPENAI_API_KEY", "other")
@@ -179,13 +185,14 @@ def test_a_reply_that_trickles_runs_out_of_time(endpoint):
         score(spec, "a")
 
 
-def test_a_cancelled_batch_sends_no_more_and_cannot_delay_an_exit(endpoint):
+@pytest.mark.parametrize("late", [(503, {}, "busy"), completion("No verdict.")])
+def test_a_cancelled_batch_sends_no_more_and_cannot_delay_an_exit(endpoint, late):
     arrived, released = threading.Event(), threading.Event()
 
     def reply(*_):
         arrived.set()
         released.wait(30)
-        return 503, {}, "busy"
+        return late
 
     async def cancelled():
         task = asyncio.ensure_future(find_task(spec).reward(["Hi"] * 2, ["a", "b"]))
@@ -211,6 +218,8 @@ def test_wrong_options_are_refused_without_showing_a_secret(endpoint, monkeypatc
         re.sub(",url=[^,]*", "", spec): "write judge=RUBRIC_FILE",
         spec.replace("rubric.txt", "none.txt"): "cannot read the rubric",
         spec.replace("http://", "http://me:secret@"): "a key belongs in JUDGE_API_KEY",
+        spec.replace("/v1", "/v1?key=secret"): "a key belongs in JUDGE_API_KEY",
+        spec.replace("/v1", "/v1?api-version=1&key=secret"): "a key belongs in JUDGE_API_KEY",
         spec.replace("http://", "file://"): "url must be",
         f"{spec},key=secret": "unexpected keyword argument 'key'",
         f"{spec},key_env=secret": "is unset",

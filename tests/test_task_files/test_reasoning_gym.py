@@ -85,6 +85,14 @@ def test_a_guarded_scorer_still_takes_other_right_answers():
         assert scores(row, other(row["answer"])) == [1], name
 
 
+def test_every_solution_of_n_queens_scores_as_in_the_library():
+    [row] = rows("n_queens,n=5,min_remove=5,max_remove=5,size=1")
+    config = {"n": 5, "min_remove": 5, "max_remove": 5, "seed": row["gym_entry"][1]}
+    boards = reasoning_gym.create_dataset("n_queens", **config)[0]["metadata"]["valid_answers"]
+    assert scores(row, *boards) == [1] * 10
+    assert scores(row, [line.split() for line in boards[0].splitlines()], rule=gym.partial) == [0.5]
+
+
 @pytest.mark.parametrize(
     ("name", "wrong"),
     [

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import re
 import threading
 import time
 from collections.abc import Awaitable, Callable
@@ -14,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 from infra.errors import notify_from_rank
 from infra.scoring.guard import TimeLimit, guarded
+from infra.storage.urls import HIDDEN, redact
 
 _T = TypeVar("_T")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 8.0  # seconds between tries; the pause doubles
@@ -39,6 +41,7 @@ class Pending(Tensor):
 
 def pause_after(attempt: int, tries: int, name: str, cause: str) -> None:
     """Tell of a failed try, counted from 1, that is not the last."""
+    cause = re.sub(r"\w{1,16}://\S+", lambda url: redact(url[0], HIDDEN), cause)
     notify_from_rank(f"{name}, try {attempt} of {tries}: {cause}")
     pause = min(_FIRST_PAUSE * 2 ** min(attempt - 1, 32), _LONGEST_PAUSE)
     guarded(lambda: time.sleep(pause))

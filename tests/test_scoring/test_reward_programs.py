@@ -85,6 +85,18 @@ def test_the_failing_sample_is_found_in_few_calls_once_the_tries_are_spent(defin
         picky.score(batch("0000"))
 
 
+def test_the_note_of_a_failed_try_hides_a_urls_secrets(define, capsys):
+    source = """
+        errors = [OSError("no reply from https://me:secret@judge.test/v1?key=secret")]
+        def reward():
+            if errors:
+                raise errors.pop()
+            return [1]
+    """
+    define(source).score(batch("a"))
+    assert "no reply from https://***@judge.test/v1?*** " in capsys.readouterr().err
+
+
 def test_a_usage_error_is_final(define):
     source = """
         from infra.errors import UsageError

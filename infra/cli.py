@@ -25,6 +25,7 @@ from infra.record.run_folder import closing_folders
 from infra.record.safe_output import keep_traceback_safe, libraries_kept_safe, parse_safely, safe
 from infra.record.signals import Interrupted
 from infra.rows.tasks import builtin_tasks, find_task
+from infra.scoring.guard import bound_exit
 from infra.storage.urls import is_redacted
 
 _T = TypeVar("_T")
@@ -38,6 +39,7 @@ def launch(
     description: str | None = None,
 ) -> None:
     """Parse the flags and run `main`. `script` picks a task's settings for this kind of script."""
+    is_program = getattr(main, "__module__", None) == "__main__"  # else the exit is the caller's
     try:
         ranks.join()
         with libraries_kept_safe(), closing_folders():
@@ -55,7 +57,11 @@ def launch(
             raise
         if ending[0]:
             notify(safe(ending[0]))
+        if is_program:
+            bound_exit(ending[1])
         sys.exit(ending[1])
+    if is_program:
+        bound_exit(0)
 
 
 def _explain(error: BaseException, cls: type) -> tuple[str | None, int] | None:
@@ -180,7 +186,7 @@ def _describe(task: str, settings: dict[str, Any], own: dict[str, Any], gap: str
     """Whether a default was edited cannot be known, so each that is overridden is shown."""
     pairs = [f"{gap}{spell(k)} {v!r} (Args has {own[k]!r})" for k, v in settings.items()]
     module: Any = find_task(task)
-    file = f"{module.__name__.replace('.', '/')}.py" if module.__package__ else task
+    file = f"{module.__name__.replace('.', '/')}.py" if module.__package__ == "tasks" else task
     return (
         f"Settings from the task:{','.join(pairs)}.\nThey override the defaults in Args, even "
         f"edited ones. To change one, give the flag or edit SETTINGS in {file}."

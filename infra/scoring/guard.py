@@ -5,6 +5,7 @@ watches, and sends a signal whose handler raises: not SIGALRM, which those check
 """
 
 import math
+import os
 import signal
 import sys
 import threading
@@ -28,7 +29,10 @@ _runs: list[tuple[Callable[[], BaseException | None], Callable[[BaseException], 
 class TimeLimit(BaseException):
     """No Exception, so that a function's `except Exception` lets it through."""
 
+    has_struck = False  # in this process
+
     def __init__(self, seconds: float) -> None:
+        TimeLimit.has_struck = True
         super().__init__(f"no result within --reward-timeout {seconds:g}")
 
 
@@ -57,6 +61,20 @@ def guarded(work: Callable[[], _T], seconds: float | None = None, name: str = "a
         return watch.run(work)
     finally:
         watch.raise_if_due()  # a bare `except:` may have made a score of it
+
+
+def bound_exit(status: int) -> None:
+    """Python's exit waits for threads and workers, also for those that a reward left hanging."""
+    exiting = threading.Event()
+
+    def end() -> None:
+        exiting.wait()
+        time.sleep(2 * _PATIENCE_SECONDS)
+        os._exit(status)
+
+    if status or TimeLimit.has_struck:
+        threading.Thread(target=end, daemon=True).start()
+        vars(threading)["_register_atexit"](exiting.set)  # `atexit` comes after that wait
 
 
 def is_guarded(frame: object) -> bool:

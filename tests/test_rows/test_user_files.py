@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from scripts import flags
 
 from infra.errors import UsageError
 from infra.rows.tasks import import_file, import_module
@@ -49,3 +50,9 @@ def test_a_module_is_imported_by_its_dotted_name(tmp_path, monkeypatch):
     assert import_module("my_checkers.maths").LIMIT == 3
     with pytest.raises(UsageError, match=r"my_checkers.logic cannot be imported: ModuleNotFound"):
         import_module("my_checkers.logic")
+
+
+def test_the_note_on_settings_names_a_users_task_by_its_path(tmp_path, capsys):
+    (file := tmp_path / "mine.py").write_text("SETTINGS = {'max_new_tokens': 7}")
+    flags("grpo", "--task", file)
+    assert f"edit SETTINGS in {file}." in capsys.readouterr().err

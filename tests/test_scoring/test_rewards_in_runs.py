@@ -10,7 +10,7 @@ import pytest
 import torch
 from launcher import assert_same_run
 from runs import before_call, saved
-from scripts import evaluations, read_lines, run, steps, write_lines
+from scripts import command, evaluations, read_lines, run, steps, write_lines
 from tiny import edit_json
 
 from bench.kills import outcome
@@ -121,6 +121,22 @@ def test_a_function_that_ignores_its_limit_ends_the_run_after_a_save(jobs, tmp_p
     job, out = jobs.on(2, "grpo", "qwen3", flags, prepare=impatient, seconds=60)
     assert job.statuses == [2, 2] and job.output.count("cannot be interrupted") == 1, job.output
     assert saved(out) == [2]
+
+
+def test_a_thread_that_a_try_left_hanging_does_not_keep_a_finished_run_alive(jobs, tmp_path):
+    top = """
+        import asyncio
+        from infra.scoring import guard
+        guard._PATIENCE_SECONDS, waits = 0.5, [40]
+        def ask():
+            if waits:
+                time.sleep(waits.pop()), print("waited for")
+    """
+    file = reward_file(tmp_path, "await asyncio.to_thread(ask)", top, "async def")
+    flags = f"--steps 1 --eval-split 0 --reward-timeout 0.5 --reward {file}"
+    ended = command("grpo", *jobs.flags("grpo", "qwen3", flags, tmp_path / "run"))
+    assert ended.returncode == 0 and "Trained 1 steps" in ended.stdout, ended.stderr
+    assert "waited for" not in ended.stdout
 
 
 def test_functions_have_a_limit_only_if_the_flag_was_given(train, monkeypatch):

@@ -18,11 +18,11 @@ from typing import Any, cast
 import torch
 
 from data import Sample
-from infra.errors import UsageError, notify_from_rank
+from infra.errors import UsageError, notify_from_rank, notify_once
 from infra.rows.tasks import describe, settings_kept
 from infra.scoring import verl_form
 from infra.scoring.guard import TimeLimit, guarded
-from infra.scoring.waiting import awaited, in_background, pause_after
+from infra.scoring.waiting import awaited, begun, in_background, pause_after
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 
@@ -88,9 +88,13 @@ class _Try:
         self.metrics: list[tuple[str, float]] = []
 
     def log_metric(self, name: str, value: float) -> None:
-        self.metrics.append((str(name), float(value)))
+        try:
+            self.metrics.append((str(name), float(value)))
+        except (TypeError, ValueError):
+            notify_once(f"Warning: log_metric's {name!r} is no number, and is left out.")
 
     def log_extra(self, column: str, values: Iterable[Any]) -> None:
+        values = values if isinstance(values, Iterable) else [values]
         text = json.dumps([*values], default=lambda x: getattr(x, "tolist", x.__str__)())
         self.extras[str(column)] += json.loads(text, parse_constant=lambda _: None)  # of a NaN
 
@@ -183,8 +187,11 @@ class RewardFunction:
         def call() -> Any:
             if self._one_by_one:
                 logs = attempt.log_extra, attempt.log_metric
-                return verl_form.call(self._function, arguments, *logs)
-            result = self._function(**arguments)
+                result = verl_form.call(self._function, arguments, *logs)
+            else:
+                result = self._function(**arguments)
+            if inspect.isawaitable(result):
+                return begun(result)
             return list(result) if isinstance(result, Iterator) else result
 
         try:
@@ -201,7 +208,7 @@ class RewardFunction:
     def _failure(self, attempt: _Try) -> BaseException | None:
         """Wait for a try to end."""
         if inspect.isawaitable(attempt.result):
-            attempt.result = awaited(attempt.result, self._timeout)
+            attempt.result = guarded(partial(awaited, attempt.result, self._timeout))
         if isinstance(attempt.result, UsageError):  # which no other try would mend
             raise UsageError(f"reward {self.spec}: {attempt.result}") from attempt.result
         return attempt.result if isinstance(attempt.result, BaseException) else None

@@ -10,6 +10,7 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
@@ -20,6 +21,8 @@ from infra.storage.urls import HIDDEN, redact
 _T = TypeVar("_T")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 8.0  # seconds between tries; the pause doubles
 _first_use = threading.Lock()  # or two threads could each make a loop
+_driving = threading.Lock()  # held by the thread that runs the loop
+_needed = threading.Event()  # set while the loop's own thread is to do so
 
 
 class Pending(Tensor):
@@ -64,32 +67,58 @@ def in_background(work: Callable[[], _T]) -> Callable[[], _T]:
     return lambda: guarded(future.result)
 
 
+def begun(awaitable: Awaitable[Any]) -> Any:
+    """Run it on the main thread until it first waits: its value, its exception, or else a task.
+
+    So an async function that never waits may set alarms, or use a connection from its import.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        return awaitable
+    with _first_use:
+        loop = _loop()
+    _needed.clear()
+    loop.call_soon_threadsafe(loop.stop)
+    with _driving:
+        task = loop.create_task(_settled(awaitable))
+        try:
+            while not task.done() and getattr(loop, "_ready", ()):
+                loop.stop()  # after one round of the callbacks that are ready
+                loop.run_forever()
+        except BaseException:
+            task.cancel()
+            raise
+    return task.result() if task.done() else task
+
+
 def awaited(awaitable: Awaitable[Any], seconds: float | None) -> Any:
     """Its value, or the exception that it raises. At the limit it is cancelled."""
-
-    async def settle() -> Any:
-        try:
-            return await awaitable
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
-            return error
-
     with _first_use:
-        future = asyncio.run_coroutine_threadsafe(settle(), _loop())
+        future = asyncio.run_coroutine_threadsafe(_settled(awaitable), _loop())
+    _needed.set()
     if seconds and not wait([future], min(seconds, threading.TIMEOUT_MAX)).done:
         future.cancel()
         return TimeLimit(seconds)
     return future.result()
 
 
+async def _settled(awaitable: Awaitable[Any]) -> Any:
+    try:
+        return await awaitable
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
+        return error
+
+
 @functools.cache
 def _loop() -> asyncio.AbstractEventLoop:
     """One event loop for the run: clients and semaphores stay bound to the first that they meet."""
     loop = asyncio.new_event_loop()
+    gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
 
     def run() -> None:
-        while True:
-            with suppress(SystemExit):  # in a task; whoever awaits it gets that too
-                loop.run_forever()
+        with torch.cuda.device(gpu):  # a new thread would take GPU 0 on every rank
+            while _needed.wait():
+                with _driving, suppress(SystemExit):  # in a task; whoever awaits it gets that too
+                    loop.run_forever()
 
     threading.Thread(target=run, daemon=True).start()
     return loop

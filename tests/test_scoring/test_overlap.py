@@ -21,10 +21,10 @@ def reward(completions):
     return [None if len(text) % 3 == 0 else len(text) / 7 for text in completions]
 """
 WAITING = f"""
-import random, sys, torch
+import asyncio, random, sys, torch
 {PLAIN.replace("reward", "plain")}
 async def reward(completions, log_metric):
-    assert sys.modules[{__name__!r}].passes.acquire(timeout=20)
+    assert await asyncio.to_thread(sys.modules[{__name__!r}].passes.acquire, timeout=20)
     torch.rand(len(completions)), random.random()
     return plain(completions)
 """
@@ -54,6 +54,29 @@ def test_an_async_judge_overlaps_and_the_run_is_the_same(
         jobs.on(ranks, script, "qwen3", flags, out, prepare=announce_passes)[0].succeeded()
     assert_same_run(out, plain, jobs.model("qwen3"))
     assert any(0 < line["unscored"] < 1 for line in steps(out))
+
+
+def test_an_async_function_has_the_main_thread_until_it_first_waits(jobs, tmp_path, capsys):
+    source = """
+import asyncio, signal, sqlite3
+table = sqlite3.connect(":memory:")
+async def one(text):
+    try:
+        signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))
+        return table.execute("select 1").fetchone()[0]
+    except Exception:
+        return 0
+async def reward(completions, log_metric, log_extra):
+    log_metric("kind", "text"), log_extra("size", 3)
+    scores = await asyncio.gather(*map(one, completions))
+    await asyncio.sleep(0.01)
+    return scores
+"""
+    out = tmp_path / "run"
+    run("grpo", *jobs.flags("grpo", "qwen3", spec(tmp_path / "own", source), out))
+    assert [line["reward"] for line in steps(out)] == [1, 1, 1]
+    said = capsys.readouterr().err
+    assert "'kind' is no number" in said and "1 values of 'size'" in said
 
 
 def test_a_server_overlaps_and_gets_each_batch_in_one_request(jobs, tmp_path, monkeypatch, serve):

@@ -81,7 +81,7 @@ def begun(awaitable: Awaitable[Any]) -> Any:
     with _driving:
         task = loop.create_task(_settled(awaitable))
         try:
-            while not task.done() and getattr(loop, "_ready", ()):
+            while not task.done() and getattr(loop, "_ready", False):
                 loop.stop()  # after one round of the callbacks that are ready
                 loop.run_forever()
         except BaseException:

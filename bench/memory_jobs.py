@@ -21,6 +21,7 @@ from bench.made_up_models import write_model
 from infra.cli import parse
 from infra.hf import weights
 from infra.hf.model_config import read_config
+from infra.hf.tensor_files import Stored
 from infra.record.saver import Saver
 from infra.run import Run
 
@@ -89,7 +90,7 @@ def run_job(job: Job, folder: Path, defaults: str, after_step: Callable[[], None
 
     with (
         mock.patch.object(sys, "argv", [f"{job.script}.py", *argv]),
-        mock.patch.object(weights, "_tensors", partial(_stored, args.compute.torch_device)),
+        mock.patch.object(weights, "list_tensors", partial(_stored, args.compute.torch_device)),
         mock.patch.object(weights, "fingerprint", str),
         mock.patch.object(Run, "log", logged),
         mock.patch.multiple(Saver, save=lambda *_: None, export=lambda *_: None),
@@ -130,6 +131,6 @@ def _stored(device: torch.device, name: str) -> dict[str, Any]:
 
     skeleton = weights._skeleton(read_config(name), lm_head=Path(name).name == "policy")
     return {
-        key: weights._Stored(Path(name), key, tuple(p.shape), "BF16", partial(draw, key, p.shape))
+        key: Stored(Path(name), key, tuple(p.shape), "BF16", partial(draw, key, p.shape))
         for key, p in skeleton.named_parameters()
     }

@@ -24,6 +24,7 @@ from infra.dist import ranks
 from infra.errors import UsageError, notify, require
 from infra.flags import Count, Positive, only_with
 from infra.hf import weights
+from infra.hf.adapter import Adapter, base_of, find_adapter, has_tokenizer, tokenizer_of
 from infra.moved import find_name
 from infra.optim import CriticOptimArgs, OptimArgs, Optimizer
 from infra.rows.dataset import DataArgs, Dataset, load_data
@@ -32,7 +33,6 @@ from infra.rows.shapes import Kind
 from infra.rows.tasks import find_task
 from infra.scoring.reward_specs import find_function, is_model
 from infra.scoring.rewards import RewardArgs
-from infra.storage.model_files import ModelFiles
 from infra.storage.progress import progress
 from infra.storage.urls import redact
 from infra.text.template_files import parse_variables
@@ -47,7 +47,8 @@ _BASE = "the model under the adapters"
 class ModelArgs:
     """The model and its tokenizer."""
 
-    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"  # owner/name[@revision], folder or URL.
+    # owner/name[@revision], folder or URL. A PEFT adapter goes on training on its own base.
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     from_scratch: bool = False  # Start from random weights; --model needs only a config.json.
     tokenizer: str | None = None  # A tokenizer other than the model's own.
     # auto (chats only), always (strings too, as a user's turn), none, or a Jinja file.
@@ -58,10 +59,12 @@ class ModelArgs:
     lora_alpha: Positive = 32.0  # An adapter's output is scaled by this over --lora-rank.
     # Template variables for all rows, under a row's own, as in enable_thinking=false.
     chat_template_kwargs: tuple[str, ...] = ()
+    # The projections that get adapters, as in q_proj v_proj; by default all in the blocks.
+    lora_targets: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         parse_variables(self.chat_template_kwargs)
-        only_with(self, "lora_rank", "lora_alpha")
+        only_with(self, "lora_rank", "lora_alpha", "lora_targets")
 
 
 class _Run(Protocol):
@@ -87,14 +90,13 @@ class Setup:
             data, size, kind, sampling, rewards = cast(Any, (sampling, rewards, *old))
         self.models, self.compute, self.sampling, self.rewards = models, compute, sampling, rewards
         self._run, self._head, self.seed = run.args, head, run.args.seed
-        asked = compute.quantize
+        self._lora, asked = _lora(models, find_adapter(models.model)), compute.quantize
         if "base" in asked:
-            lora = bool(models.lora_rank)
+            lora = bool(self._lora)
             require(lora, "--quantize base needs --lora-rank, since int8 weights cannot train")
             require("rollout" not in asked, "--quantize base already samples in int8; drop rollout")
         if "rollout" in asked:
             require(bool(sampling), "--quantize rollout: this script samples nothing; leave it out")
-        self._lora = Lora(models.lora_rank, models.lora_alpha) if models.lora_rank else None
         self._int8_base = "base" in self.compute.quantize
         self._adapted: Transformer | None = None  # the policy, where it is the reference too
         self._policy_taken = False
@@ -103,14 +105,16 @@ class Setup:
             keep_freed_memory()
             yield_when_busy()
         self.config = weights.check_model(models.model, head, models.from_scratch)
+        if self._lora and self._lora.targets:
+            weights.check_targets(models.model, self.config, self._lora)
         self.compute.checked_head(self.config.hidden_size)  # refuses kernels that cannot run here
         self.tokenizer = load_tokenizer(
-            models.tokenizer or models.model,
+            models.tokenizer or tokenizer_of(models.model),
             models.chat_template,
             models.system_prompt,
             sampling.stop_ids if sampling else (),
             now=run.started,
-            model=models.model,
+            model=base_of(models.model),
             variables=parse_variables(models.chat_template_kwargs),
         )
         if self.tokenizer.vocab_size > self.config.vocab_size:
@@ -288,7 +292,7 @@ class Setup:
         return weights.fingerprint(name or self.models.model)
 
     def load_reference(self, name: str | None) -> Transformer:
-        """With LoRA and no `name`, this is the policy with its adapters off."""
+        """With LoRA and no `name`, this is the policy with its adapters as they started."""
         if "the reference model" not in self.fingerprints:  # checking reads every weight
             self.check_reference(name)
         with self._seeded(lasting=False):
@@ -313,6 +317,8 @@ class Setup:
                 )
             critic = reward_models[0]
         self._check_beside_policy("--critic", critic, "any")
+        if self._lora and self._lora.targets and not find_adapter(critic):
+            weights.check_targets(critic, weights.check_model(critic, "any"), self._lora)
         return critic
 
     def attach_critic(
@@ -335,7 +341,7 @@ class Setup:
     def load_scalar(self, name: str) -> Transformer:
         """A critic or reward model to train. A language model gets a new head of zeros."""
         from_scratch = self.models.from_scratch and name == self.models.model
-        if self._lora and name != self.models.model:
+        if name != self.models.model and (self._lora or find_adapter(name)):
             self.fingerprints["the critic under its adapters"] = weights.fingerprint(name)
         with self._seeded():
             return weights.load_scalar(
@@ -344,18 +350,31 @@ class Setup:
 
     def _check_beside_policy(self, flag: str, name: str, head: Any) -> None:
         """A model that reads the policy's token ids must mean the same by them."""
-        size, files = weights.check_model(name, head).vocab_size, ModelFiles(name)
+        size, own = weights.check_model(name, head).vocab_size, tokenizer_of(name)
         if size < self.config.vocab_size:
             raise UsageError(
                 f"{flag} {name} embeds {size} tokens and the policy {self.config.vocab_size}; "
                 "take a model with the policy's vocabulary"
             )
-        has_tokenizer = files.find("tokenizer.json") or files.find("tokenizer.model")
-        if has_tokenizer and not self.tokenizer.same_vocabulary(load_tokenizer(name, "none")):
+        if has_tokenizer(own) and not self.tokenizer.same_vocabulary(load_tokenizer(own, "none")):
             raise UsageError(
                 f"{flag} {name} has another tokenizer than the policy, so it would misread the "
                 "policy's tokens; take a model with the same vocabulary"
             )
+
+
+def _lora(models: ModelArgs, adapter: Adapter | None) -> Lora | None:
+    """What the flags ask for. They may repeat an adapter's own settings, but not change them."""
+    asked = Lora(models.lora_rank, models.lora_alpha, models.lora_targets)
+    if adapter is None:
+        return asked if asked.rank else None
+    own = adapter.lora
+    require(
+        asked.rank in (0, own.rank) and asked.alpha in (ModelArgs.lora_alpha, own.alpha),
+        f"{redact(models.model)} goes on training with its own rank {own.rank} and alpha "
+        f"{own.alpha:g}; leave out --lora-rank and --lora-alpha",
+    )
+    return replace(own, targets=asked.targets)
 
 
 def check_step_fits(

@@ -1,6 +1,6 @@
 """`--lora-rank`: train a low-rank update to each frozen projection (Hu et al. 2021)."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from data import Batch
 from infra.accel.quantize import Int8Linear, projections
+from infra.errors import require
 from model import Attend, Transformer
 
 
@@ -17,6 +18,12 @@ from model import Attend, Transformer
 class Lora:
     rank: int
     alpha: float
+    targets: tuple[str, ...] = ()  # the ends of projections' names; none for all
+    stabilised: bool = False  # PEFT's `use_rslora`
+
+    @property
+    def scaling(self) -> float:
+        return self.alpha / (self.rank**0.5 if self.stabilised else self.rank)
 
 
 class LoraLinear(nn.Module):
@@ -24,9 +31,22 @@ class LoraLinear(nn.Module):
 
     def __init__(self, base: nn.Linear | Int8Linear, lora: Lora) -> None:
         super().__init__()
-        self.base, self.lora, self.scaling, self.enabled = base, lora, lora.alpha / lora.rank, True
+        self.base, self.lora, self.scaling, self.enabled = base, lora, lora.scaling, True
         self.lora_A = nn.Linear(base.in_features, lora.rank, bias=False)
         self.lora_B = nn.Linear(lora.rank, base.out_features, bias=False)
+        self._versions: list[list[Any]] = []  # of a loaded adapter: A and B now, and at the start
+
+    def keep_start(self) -> None:
+        """Call it before an adapter that was loaded goes on training."""
+        now = [self.lora_A.weight, self.lora_B.weight]
+        self._versions = [now, [nn.Parameter(x.detach().clone(), False) for x in now]]
+
+    def rewind(self, to_start: bool) -> None:
+        """Be the layer as it started, or again as it is."""
+        if self._versions:
+            self.lora_A.weight, self.lora_B.weight = self._versions[to_start]
+        else:
+            self.enabled = not to_start
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.enabled:
@@ -43,9 +63,22 @@ class LoraLinear(nn.Module):
         return torch.addmm(weight.float(), b, a, alpha=self.scaling)
 
 
+def targeted(model: Transformer, targets: Sequence[str]) -> list[str]:
+    """The projections that `targets` name, by whole parts of a name as in PEFT."""
+    names = projections(model)
+    kinds = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
+    ends = tuple(f".{target}" for target in targets)
+    for end in ends:
+        require(
+            any(f".{name}".endswith(end) for name in names),
+            f"--lora-targets {end[1:]} is no projection of the model; choose among {kinds}",
+        )
+    return [name for name in names if not ends or f".{name}".endswith(ends)]
+
+
 def add_adapters(skeleton: Transformer, lora: Lora) -> None:
-    """Wrap every projection of a model on the meta device."""
-    for name in projections(skeleton):
+    """Wrap the targeted projections of a model on the meta device."""
+    for name in targeted(skeleton, lora.targets):
         base: Any = skeleton.get_submodule(name)
         skeleton.set_submodule(name, LoraLinear(base, lora))
 
@@ -63,7 +96,7 @@ def initial_weight(key: str, shape: torch.Size, generator: torch.Generator) -> T
 
 
 class WithoutAdapters:
-    """Stands for the model that `policy` started as, with no weights of its own."""
+    """Stands for the model that `policy` started as, on the same frozen weights."""
 
     def __init__(self, policy: Transformer) -> None:
         self.policy = policy
@@ -86,9 +119,9 @@ class WithoutAdapters:
         layers = adapters(self.policy).values()
         try:
             for layer in layers:
-                layer.enabled = False
+                layer.rewind(True)
             with torch.no_grad():
                 yield
         finally:
             for layer in layers:
-                layer.enabled = True
+                layer.rewind(False)

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,9 +18,9 @@ from infra.accel.quantize import Int8Linear
 from infra.dist import ranks
 from infra.dist.dtensors import lending, whole
 from infra.dist.matrices import is_matrix
+from infra.hf.adapter import base_of, peft_config
 from infra.hf.model_config import raw_config, rope_parameters
 from infra.storage.model_files import ModelFiles
-from infra.storage.urls import redact
 from infra.text.tokenizer import Tokenizer
 from model import Transformer
 
@@ -31,7 +30,7 @@ _STALE = (
     "model*.safetensors*",
     "pytorch_model*.bin*",
     "generation_config.json",
-    "adapter/adapter_*",
+    "adapter/*.*",
 )
 # These describe the source's files or code, not ours.
 _SOURCE_ONLY = ("_name_or_path", "auto_map", "transformers_weights")
@@ -74,7 +73,7 @@ def export(
         tensors = {key: replace(x, dtype=torch.float32) for key, x in tensors.items()}
     _write_weights(tensors, folder)
     if adapters(model):  # apart, since transformers would add an adapter to the model beside it
-        ranks.first(_write_adapter, model, source, folder / "adapter")
+        ranks.first(_write_adapter, model, base_of(source), tokenizer, folder / "adapter")
 
 
 def _describe(
@@ -83,7 +82,7 @@ def _describe(
     """Write the tokenizer and the configs. Returns the number of tokens that they promise."""
     is_lm = model.lm_head is not None
     raw = raw_config(source)
-    generation = ModelFiles(source).read_json("generation_config.json") or {}
+    generation = ModelFiles(base_of(source)).read_json("generation_config.json") or {}
     folder.mkdir(parents=True, exist_ok=True)
     for pattern in _STALE:
         for path in folder.glob(pattern):
@@ -169,34 +168,18 @@ def _tensors(model: Transformer, vocab_size: int) -> dict[str, _Pending]:
     return tensors
 
 
-def _write_adapter(model: Transformer, source: str, folder: Path) -> None:
-    layers, state = adapters(model), model.state_dict()
-    lora, is_lm = next(iter(layers.values())).lora, model.lm_head is not None
+def _write_adapter(model: Transformer, base: str, tokenizer: Tokenizer, folder: Path) -> None:
+    state = model.state_dict()
     tensors = {f"model.{key}": x for key, x in state.items() if ".lora_" in key}
-    if not is_lm:
+    if model.lm_head is None:
         tensors["score.weight"] = state["score.weight"]
-    config = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM" if is_lm else "SEQ_CLS",
-        **_base(source),
-        "r": lora.rank,
-        "lora_alpha": lora.alpha,
-        "target_modules": sorted({name.rpartition(".")[2] for name in layers}),
-        "modules_to_save": None if is_lm else ["score"],
-        "inference_mode": True,
-    }
     folder.mkdir(exist_ok=True)
-    _write_json(folder / "adapter_config.json", config)
+    _write_json(folder / "adapter_config.json", peft_config(model, base))
     named = {f"base_model.model.{key}": _as_held(x) for key, x in tensors.items()}
     _write_safetensors(folder / "adapter_model.safetensors", named)
-
-
-def _base(source: str) -> dict[str, str]:
-    """Where PEFT finds the model under an adapter."""
-    if repo := ModelFiles(source).repo:
-        return {"base_model_name_or_path": repo.name, "revision": repo.commit}
-    place = os.path.abspath(source) if os.path.isdir(source) else redact(source)
-    return {"base_model_name_or_path": place}
+    template = tokenizer.template()
+    if tokenizer.name != base or (template and template.origin != base):
+        tokenizer.save(folder)  # or a run that goes on from here would take the base's
 
 
 def _write_weights(tensors: dict[str, _Pending], folder: Path) -> None:

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from infra.errors import UsageError
+from infra.hf.adapter import base_of, find_adapter
 from infra.storage.model_files import ModelFiles
 from model import Config, Rope
 
@@ -36,21 +37,27 @@ def read_config(name: str) -> Config:
         _check_supported(raw)
         return _config(_DEFAULTS[raw["model_type"]] | raw)
     except _Refused as error:
-        raise UsageError(f"{name}/config.json: {error}") from None
+        raise UsageError(f"{base_of(name)}/config.json: {error}") from None
 
 
 def raw_config(name: str) -> dict[str, Any]:
-    """config.json as it is written."""
-    files = ModelFiles(name)
-    raw = files.read_json("config.json")
-    if raw is not None:
-        return raw
-    if files.find("adapter_config.json"):
-        raise UsageError(
-            f"{name} holds only a PEFT adapter; give the merged model: the folder above it if a "
-            "run wrote it, or else what PEFT's merge_and_unload() saves"
-        )
-    raise UsageError(f"{name} has no config.json; give a model in Hugging Face's format")
+    """config.json as it is written. An adapter's is that of its base."""
+    raw = ModelFiles(base_of(name)).read_json("config.json")
+    if raw is None:
+        raise UsageError(f"{name} has no config.json; give a model in Hugging Face's format")
+    return raw
+
+
+def scores_at_end_token(name: str) -> bool:
+    """Whether a reward model is our export, which was trained to be read at the end token.
+
+    A model that transformers has trained on from one keeps some of its keys, but not all.
+    """
+    if adapter := find_adapter(name):
+        return adapter.is_ours
+    raw = raw_config(name)
+    marked = "score_at" in raw or "transformers_version" not in raw  # as it first was
+    return marked and raw.keys() >= {"torch_dtype", "dtype", "rope_theta", "rope_parameters"}
 
 
 def rope_parameters(raw: dict[str, Any]) -> dict[str, Any]:

@@ -43,7 +43,7 @@ _MAY_CHANGE = {
 # What a run did whose config.json is from before these flags.
 _IMPLIED = {
     **{"lora_rank": 0, "quantize": [], "dynamic_sampling": False, "chat_template_kwargs": []},
-    **{"param_dtype": "float32", "optim_dtype": "float32"},
+    **{"param_dtype": "float32", "optim_dtype": "float32", "lora_targets": []},
 }
 # May change where a checkpoint has the fingerprints of the rows.
 _DATA = {"data", "eval_data", "encoding", "data_revision"}

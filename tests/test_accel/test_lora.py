@@ -222,18 +222,14 @@ def test_resuming_on_a_changed_base_is_refused(train, tiny_lm, tmp_path, capsys,
     assert f"the {role} under" in capsys.readouterr().err
 
 
-def test_alpha_reaches_the_adapter_and_an_adapter_is_no_model(train, tiny_lm, capsys):
+def test_alpha_reaches_the_adapter_and_needs_a_rank(train, capsys):
     adapter = train("sft", "--lora-rank 2 --lora-alpha 6 --steps 1") / "final/adapter"
     config = json.loads((adapter / "adapter_config.json").read_text())
     assert (config["r"], config["lora_alpha"]) == (2, 6)
     assert "never learn to stop" not in capsys.readouterr().err
-    for parts, model, message in [
-        ((), adapter, "folder above"),
-        (["--lora-alpha 6"], tiny_lm, "needs"),
-    ]:
-        with pytest.raises(SystemExit):
-            train("sft", *parts, out="other", model=model)
-        assert message in capsys.readouterr().err
+    with pytest.raises(SystemExit):
+        train("sft", "--lora-alpha 6", out="other")
+    assert "needs" in capsys.readouterr().err
 
 
 def test_a_turn_end_that_the_base_does_not_know_brings_a_warning(train, tiny_lm, tmp_path, capsys):

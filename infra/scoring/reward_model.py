@@ -15,7 +15,8 @@ from infra.accel.compute import Compute
 from infra.accel.loss_scale import overflow_advice
 from infra.dist.rank_batches import infer
 from infra.errors import UsageError, notify, require
-from infra.hf.model_config import raw_config
+from infra.hf.adapter import base_of, tokenizer_of
+from infra.hf.model_config import raw_config, scores_at_end_token
 from infra.hf.weights import check_model, load_scalar
 from infra.rows.shapes import template_inputs
 from infra.scoring.reward_function import Completion, checked
@@ -27,12 +28,6 @@ from infra.text.tokenizer import Tokenizer, load_tokenizer
 from model import Transformer
 
 _T = TypeVar("_T")
-
-
-def _is_our_export(config: dict[str, Any]) -> bool:
-    """A model that transformers has trained on from one keeps some of its keys, but not all."""
-    marked = "score_at" in config or "transformers_version" not in config  # as it first was
-    return marked and config.keys() >= {"torch_dtype", "dtype", "rope_theta", "rope_parameters"}
 
 
 def _or_blank(read: Callable[[Any, Completion], _T], prompt: Any, completion: Completion) -> _T:
@@ -52,7 +47,7 @@ class _ScalarModel:
         self.name, self._policy, self._compute = name, tokenizer, compute
         self._advice = "check its weights" + overflow_advice(compute.torch_dtype)
         self._config = check_model(name, head="scalar")
-        self._own = load_tokenizer(name)
+        self._own = load_tokenizer(tokenizer_of(name), model=base_of(name))
         self._own.variables = tokenizer.variables if tokenizer else {}  # --chat-template-kwargs
         self._reads_policy_ids = bool(tokenizer and tokenizer.same_vocabulary(self._own))
         self._warned = False
@@ -91,9 +86,8 @@ class RewardModel(_ScalarModel):
 
     def __init__(self, name: str, tokenizer: Tokenizer | None, compute: Compute) -> None:
         super().__init__(name, tokenizer, compute)
-        config = raw_config(name)
-        self._pad_id = config.get("pad_token_id")
-        self._reads_whole_chats = self._own.has_template and not _is_our_export(config)
+        self._pad_id = raw_config(name).get("pad_token_id")
+        self._reads_whole_chats = self._own.has_template and not scores_at_end_token(name)
 
     def load(self) -> Transformer:
         return self._network

@@ -221,6 +221,7 @@ class Engine:
         decode: Callable[[list[int]], str] | None = None,  # needed for `sampling.stop`
         max_tokens: int | None = None,  # in one pass
         places: int | None = None,  # for rows that run or are paused
+        uniform: Tensor | None = None,  # [P x G, max_new_tokens], if they are already drawn
     ) -> None:
         assert model.lm_head is not None and (decode or not sampling.stop)
         self.model, self.sampling, self.decode = model, sampling, decode
@@ -249,7 +250,8 @@ class Engine:
         self.paused: set[Row] = set()
         self._seen: dict[Row, Tensor] = {}  # the tokens to penalise, of the last round's rows
         # Drawn up front, so that a response does not depend on when the others run.
-        self.uniform = torch.rand(len(self.rows), sampling.max_new_tokens, dtype=torch.float64)
+        shape = len(self.rows), sampling.max_new_tokens
+        self.uniform = torch.rand(shape, dtype=torch.float64) if uniform is None else uniform
 
     def _most_tokens(self, segments: list[Segment]) -> int:
         longest = sorted(len(row.prompt) for row in self.rows)[-self.places :]

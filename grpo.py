@@ -18,8 +18,10 @@ import torch
 from torch import Tensor
 
 from data import Batch, Example
+from episodes import play
 from generate import Response, Sampling
 from infra.accel.compute import Compute
+from infra.agents.toolbox import EpisodeArgs, Toolbox
 from infra.cli import launch
 from infra.dist.rank_batches import micro_batches
 from infra.errors import UsageError, require
@@ -79,6 +81,7 @@ class Args:
     compute: Compute = Compute()
     run: RunArgs = RunArgs()
     max_importance: Positive = 2.0  # Caps a token's correction for --quantize rollout.
+    episodes: EpisodeArgs = EpisodeArgs()
 
     def __post_init__(self) -> None:
         """Refuse flags that would be ignored, or cannot work together."""
@@ -222,8 +225,7 @@ def respond(
     policy: Transformer, examples: list[Example], group_size: int, sampler: Sampler, stats: Stats
 ) -> tuple[list[Response], Tensor]:
     """A group of responses to each prompt, and their scores [B]: in training and in evaluation."""
-    prompts = [example.prompt for example in examples]
-    responses = sampler.generate(policy, prompts, group_size)
+    responses = play(policy, examples, group_size, sampler)
     return responses, sampler.start_scoring(examples, responses, stats)
 
 
@@ -370,9 +372,10 @@ def check_flags(setup: Setup, args: Args) -> None:
 def main(args: Args) -> None:
     run = Run(args)
     setup = Setup(run, args.models, args.compute, args.sampling, args.rewards)
-    setup.load_data(args.data, "prompts", args.batch_size)
+    toolbox = Toolbox(args.episodes, setup.tokenizer)
+    setup.load_data(args.data, "prompts", args.batch_size, toolsets=toolbox.schemas)
     check_flags(setup, args)
-    sampler = Sampler(args.sampler, setup, run)
+    sampler = Sampler(args.sampler, setup, run, toolbox=toolbox)
 
     reference = setup.load_reference(args.ref_model) if args.kl_coeff and setup.steps else None
     policy = setup.load_policy()

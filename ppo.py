@@ -18,8 +18,10 @@ import torch
 from torch import Tensor
 
 from data import Example
+from episodes import play, turn_rewards
 from generate import Response, Sampling
 from infra.accel.compute import Compute
+from infra.agents.toolbox import EpisodeArgs, Toolbox
 from infra.cli import launch
 from infra.dist.rank_batches import micro_batches
 from infra.errors import UsageError, require
@@ -93,6 +95,7 @@ class Args:
     max_importance: Positive = 2.0  # Caps a token's correction for --quantize rollout.
     dynamic_sampling: bool = False  # Replace groups whose scores' variance is 1e-6 or less (DAPO).
     max_draws: Size = 32  # Batches of prompts to try for one step before giving up.
+    episodes: EpisodeArgs = EpisodeArgs()
 
     def __post_init__(self) -> None:
         """Refuse flags that would be ignored, or cannot work together."""
@@ -288,7 +291,7 @@ def respond(
     args: Args,
 ) -> tuple[list[Response], Tensor]:
     """A group of responses to each prompt, and their scores [B]: in training and in evaluation."""
-    responses = sampler.generate(policy, [example.prompt for example in examples], group_size)
+    responses = play(policy, examples, group_size, sampler)
     unjudged = UNJUDGED_SCORE if args.process_reward else None  # else its score is NaN
     return responses, sampler.start_scoring(examples, responses, stats, unjudged)
 
@@ -357,7 +360,9 @@ def rollout(
     if "rollout" in args.compute.quantize:  # an int8 copy sampled, so ask the policy itself
         logp_old, entropy, values = sampler.infer(policy, responses)
 
-    # A score per response [B]
+    # A score per response [B], less the part that an environment has paid turn by turn
+    paid = turn_rewards(responses)
+    scores = scores - torch.segment_reduce(paid, "sum", lengths=lengths)
     scores = penalize(scores, lengths, stopped, args)
     if args.normalize_reward:
         scores = normalize(scores, state)
@@ -365,7 +370,7 @@ def rollout(
         scores = scores.clamp(-args.reward_clip, args.reward_clip)
 
     # A reward per token [n]
-    rewards = at_end(scores, lengths)
+    rewards = at_end(scores, lengths) + paid
     if args.maxent_mode == "sampled":  # an estimate from the one token that was drawn
         entropy = -logp_old
     rewards += args.maxent_coeff * entropy_reward(entropy, lengths, args.maxent_mode)
@@ -466,15 +471,16 @@ def check_flags(setup: Setup, args: Args) -> None:
         note_if_set(args, why, "clip", "clip_high", "value_clip")
     if not args.process_reward:
         note_if_set(args, "without --process-reward", "step_separator")
-    judged = bool(setup.reward_specs) or not args.dynamic_sampling
+    judged = bool(setup.reward_specs or args.episodes.env) or not args.dynamic_sampling
     require(judged, "--dynamic-sampling goes by the outcome reward; give a --reward")
 
 
 def main(args: Args) -> None:
     run = Run(args)
     setup = Setup(run, args.models, args.compute, args.sampling, args.rewards)
-    setup.load_data(args.data, "prompts", args.batch_size)
-    sampler = Sampler(args.sampler, setup, run, args.process_reward, args.step_separator)
+    toolbox = Toolbox(args.episodes, setup.tokenizer)
+    setup.load_data(args.data, "prompts", args.batch_size, toolsets=toolbox.schemas)
+    sampler = Sampler(args.sampler, setup, run, args.process_reward, args.step_separator, toolbox)
     critic_name = setup.check_critic(args.critic, sampler.reward_models)
     check_flags(setup, args)
 

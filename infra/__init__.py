@@ -1,7 +1,7 @@
 """Plumbing that a reader of an algorithm may skip: one job per file, and no algorithm.
 
-Scripts start from the modules here. Each package imports only from those after it: record, scoring,
-hf, accel, dist, rows, text, storage. `errors` and `flags` come last of all.
+Scripts start from the modules here. Each package imports only from those after it: record, agents,
+scoring, hf, accel, dist, rows, text, storage. `errors` and `flags` come last of all.
 """
 
 import functools

@@ -15,6 +15,7 @@ import tyro
 
 from generate import Sampling
 from infra.accel.compute import AUTOMATIC, Compute
+from infra.agents.toolbox import EpisodeArgs
 from infra.dist import ranks
 from infra.dist.watchdog import Watchdog
 from infra.errors import UsageError, notify
@@ -133,7 +134,8 @@ def parse(
     data = known.get("data")
     if not data:  # an evaluation of the user's own rows must not inherit the demo's settings
         only_evaluates = known.get("steps") in (0, "0") and known.get("eval_data")
-        data = known["eval_data"] if only_evaluates else [known.get("task") or default_task]
+        own_task = known.get("task") or ("blank" if known.get("env") else default_task)
+        data = known["eval_data"] if only_evaluates else [own_task]
     task = _task_with_settings(known.get("task"), data)
     settings = _task_settings(task, script, cls) if task else {}
 
@@ -260,8 +262,13 @@ def _task_settings(task: str, script: str, cls: type) -> dict[str, Any]:
     if tables and script not in tables:
         notify(f"{source}: there is no table for {script!r}, only for {', '.join(tables)}.")
     sampling = config.flag_types(Sampling).keys() - types.keys()  # if the script does not sample
+    sampling |= config.flag_types(EpisodeArgs).keys() if sampling else set()
     flags = {k: v for k, v in settings.items() if k not in tables and k not in sampling}
     flags |= settings[script] if script in tables else {}
+    file = str(getattr(find_task(task), "__file__", None))
+    for flag in flags.keys() & {"tools", "env"}:  # a run records no path of this machine
+        specs = flags[flag] if isinstance(flags[flag], list | tuple) else [flags[flag]]
+        flags[flag] = tuple(str(spec).replace(file, task) for spec in specs)
     if getattr(find_task(task), "bare_name", task) in builtin_tasks():  # without its options
         flags = _without_deleted(flags, types, source)
     return config.checked(flags, types, source)

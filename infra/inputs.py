@@ -51,7 +51,8 @@ class ModelArgs:
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     from_scratch: bool = False  # Start from random weights; --model needs only a config.json.
     tokenizer: str | None = None  # A tokenizer other than the model's own.
-    # auto (chats only), always (strings too, as a user's turn), none, or a Jinja file.
+    # auto (chats only), always (strings too, as a user's turn), none, a Jinja file, or
+    # chatml-tools (adds tools to a ChatML template that has none).
     chat_template: str = "auto"
     # Put before every chat that has none. A string prompt then becomes a user's turn.
     system_prompt: str | None = None
@@ -167,6 +168,9 @@ class Setup:
         self.retokenised = [name for name, rows in named.items() if rows.retokenised]
         ranks.require_same(self.fingerprints, "give all nodes the same files")
         self.process_reward: str | None = None  # which a sampler names
+        self.code_files: list[str] = []  # and those of its tools and environments
+        room = (data.max_len or self.config.max_positions) - options["reserve"]
+        self.longest_prompt: int = min(room, data.max_prompt_len or room)
         self.export_notes = _step_notes(self.train, options.get("step_separator"))
         if self._lora:
             self.fingerprints[_BASE] = self._fingerprint(None)
@@ -231,15 +235,15 @@ class Setup:
 
     def reward_fingerprints(self) -> tuple[dict[str, str], dict[str, str]]:
         """Those of the reward models, and of the reward functions' files. Servers have none."""
-        models, files = {}, {}
+        models, paths = {}, []
         for spec in self._all_rewards():
             if is_model(spec):
                 models[f"the reward model {redact(spec)}"] = weights.fingerprint(spec)
             elif found := find_function(spec):
-                file = Path(getattr(found[1], "__file__", None) or "")
-                if file.is_file():  # an installed module may be built in, or in a zip
-                    files[str(file)] = hashlib.sha256(file.read_bytes()).hexdigest()
-        return models, files
+                paths.append(getattr(found[1], "__file__", None) or "")
+        # An installed module may be built in, or in a zip.
+        files = filter(Path.is_file, map(Path, [*paths, *self.code_files]))
+        return models, {str(file): hashlib.sha256(file.read_bytes()).hexdigest() for file in files}
 
     def held_out_batches(self, size: int | None = None) -> Iterator[list[Example]]:
         """The held-out rows in order, by default a step's worth at a time."""

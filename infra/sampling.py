@@ -6,16 +6,18 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Self
+from typing import Self, cast
 
 import torch
 from torch import Tensor
 
-from data import Example, Sample
-from generate import Response, Sampling, generate
+from data import Example
+from generate import Engine, Response, Sampling, generate
 from infra.accel.loss_scale import overflow_advice
 from infra.accel.quantize import int8_projections
-from infra.dist import ranks
+from infra.agents import tally
+from infra.agents.toolbox import Opening, Toolbox
+from infra.dist import ranks, rng
 from infra.dist.rank_batches import gathered, infer
 from infra.errors import UsageError, notify, require
 from infra.flags import Count, NonNegative, Size, note_if_set
@@ -23,11 +25,14 @@ from infra.inputs import Setup
 from infra.run import Run
 from infra.scoring.reward_model import StepScorer
 from infra.scoring.reward_specs import is_model
-from infra.scoring.rewards import Rewards, Scores
+from infra.scoring.rewards import Rewards, Scores, process_kept
 from infra.scoring.waiting import Pending
 from infra.stats import Stats, phase
+from infra.text.turns import Episode
 from kernels.cpu_linear import thin_linears
 from model import Output, Transformer
+
+_Decode = Callable[[list[int]], str]
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,8 @@ class Sampler:
         run: Run,
         process_reward: str | None = None,
         step_separator: str = "\n\n",
+        toolbox: Toolbox | None = None,
+        needs_reward: bool = True,
     ) -> None:
         assert setup.sampling and setup.rewards, "give Setup the flags of sampling and rewards"
         self.args, self.inputs, self.run = args, setup, run
@@ -75,11 +82,18 @@ class Sampler:
         self._steps, self._rewards, setup.process_reward = None, None, process_reward
         if process_reward:
             self._steps = StepScorer(process_reward, tokenizer, setup.compute, step_separator)
-        if setup.reward_specs or not process_reward:
-            self._rewards = Rewards(setup.rewards, tokenizer, setup.compute, setup.reward_specs)
-            for dataset in filter(len, (setup.train, setup.held_out)):
-                self._rewards.check(dataset[0])
-        elif run.args.patience:
+        self.toolbox, own = toolbox or None, toolbox.reward_names if toolbox else []
+        firsts = [dataset[0] for dataset in (setup.train, setup.held_out) if len(dataset)]
+        if toolbox:
+            toolbox.check(firsts[0])
+            setup.code_files += toolbox.files
+        self.has_reward = bool(setup.reward_specs or own)
+        if self.has_reward or (needs_reward and not process_reward):
+            specs = setup.reward_specs
+            self._rewards = Rewards(setup.rewards, tokenizer, setup.compute, specs, own)
+            for example in firsts:
+                self._rewards.check(example, object() if toolbox and toolbox.args.env else None)
+        elif run.args.patience and needs_reward:
             raise UsageError("--patience goes by the held-out outcome reward; give a --reward")
         self.reward_models: list[str] = self._rewards.models if self._rewards else []
 
@@ -97,6 +111,8 @@ class Sampler:
     def held_out_batches(self, group_size: int) -> Iterator[list[Example]]:
         """The held-out rows, enough at a time that a place which frees up is filled again."""
         size = max(1, 4 * self.args.rollout_batch_size // group_size) * ranks.world.size
+        if self.toolbox and self.toolbox.args.env:  # each episode holds an environment
+            size = self.inputs.batch_size
         return self.inputs.held_out_batches(size)
 
     def generate(
@@ -115,6 +131,38 @@ class Sampler:
         """
         sampling = replace(self.sampling, stop=(*self.sampling.stop, *stop))
         return self._draw(policy, prompts, group_size, sampling, enough, begun) if prompts else []
+
+    def run_episodes(
+        self,
+        policy: Transformer,
+        examples: list[Example],
+        group_size: int,
+        run_all: Callable[[list[Opening], Engine], list[Episode]],
+    ) -> list[Response]:
+        """P x G episodes. Each rank opens its share and has `run_all` run it, and all get all."""
+        toolbox, rank, size = self.toolbox, ranks.world.rank, ranks.world.size
+        assert toolbox is not None
+        self.run.pending.close()  # which gives back the random generators and the environments
+        toolbox.workers.begin_rollout()
+        limit, each = self.sampling.max_new_tokens, [e for e in examples for _ in range(group_size)]
+        uniform = torch.rand(len(each), limit, dtype=torch.float64)
+
+        def share(model: Transformer, run: range) -> list[Response]:
+            mine = slice(run.start * group_size, run.stop * group_size)
+            with rng.apart(rank) if size > 1 else nullcontext(), process_kept():
+                if not (openings := toolbox.begin(each[mine], self.inputs.longest_prompt)):
+                    return []
+                with self._decoding(model) as settings, model.autocast():
+                    prompts = [opening.ids for opening in openings]
+                    engine = Engine(model, prompts, self.sampling, 1, *settings, uniform[mine])
+                    episodes = run_all(openings, engine)
+            for seat, episode in enumerate(episodes):
+                episode.transcript.place = rank, seat
+            return list(episodes)
+
+        with phase("generate"):
+            responses = _in_shares(policy, [e.prompt for e in examples], group_size * limit, share)
+        return self._checked(policy, responses)
 
     def score(
         self,
@@ -209,7 +257,8 @@ class Sampler:
             "epoch": epochs * self.run.step / max(1, setup.steps),
             "num_train_epochs": math.ceil(epochs),
         }
-        return self._rewards.scoring(self._rewards.completions(examples, responses))
+        environments = [seat.environment for seat in self.toolbox.seats] if self.toolbox else []
+        return self._rewards.scoring(self._rewards.completions(examples, responses, environments))
 
     def _draw(
         self,
@@ -224,6 +273,9 @@ class Sampler:
         generating = self._generate if ranks.world.mesh is None else self._generate_shares
         with phase("generate"):
             responses = generating(policy, prompts, group_size, sampling, enough, begun)
+        return self._checked(policy, responses)
+
+    def _checked(self, policy: Transformer, responses: list[Response]) -> list[Response]:
         self.run.check_signals()
         if not torch.cat([r.output.logp for r in responses]).isfinite().all():
             raise UsageError(
@@ -246,12 +298,14 @@ class Sampler:
             response_len=torch.tensor([r.length for r in responses]),
             cut_off=torch.tensor([not r.stopped for r in responses]),
         )
+        if self.toolbox:
+            tally.add_episodes(stats.add, responses, self.toolbox)
         if self.run.evaluating:  # which logs every sample
             stats.set_samples_aside(self.run.folder.path)
         else:
             responses = responses[: max(0, self.args.log_samples - len(stats.samples))]
             stats.add(kl=torch.empty(0))  # logged as null unless the script has a reference model
-            if scores.isnan().all():
+            if scores.isnan().all() and self.has_reward:
                 notify(f"No reward applies to any response of a batch in step {self.run.step + 1}.")
         stats.samples += [
             {
@@ -263,10 +317,19 @@ class Sampler:
                 "logprobs": r.output.logp.tolist(),
             }
             | ({} if r.trained is None else {"trained": r.trained})
+            | (tally.as_sample(r) if isinstance(r, Episode) else {})
             | {f"logged/{name}": values[i] for name, values in scored.extras.items()}
             for i, (r, score) in enumerate(zip(responses, scores.tolist(), strict=False))
         ]
         return scores
+
+    @contextmanager
+    def _decoding(self, policy: Transformer) -> Iterator[tuple[_Decode, int, int]]:
+        """Yields an `Engine`'s `decode`, `max_tokens` and `places`."""
+        decode = partial(self.tokenizer.decode, skip_special=False)
+        int8 = "rollout" in self.inputs.compute.quantize and not self.run.evaluating
+        with int8_projections(policy, int8), thin_linears(policy):
+            yield decode, self.inputs.compute.micro_batch_tokens, self.args.rollout_batch_size
 
     def _generate(
         self,
@@ -277,13 +340,8 @@ class Sampler:
         enough: int | None,
         begun: Sequence[Response],
     ) -> list[Response]:
-        decode = partial(self.tokenizer.decode, skip_special=False)
-        budget, places = self.inputs.compute.micro_batch_tokens, self.args.rollout_batch_size
-        int8 = "rollout" in self.inputs.compute.quantize and not self.run.evaluating
-        with int8_projections(policy, int8), thin_linears(policy):
-            return generate(
-                policy, prompts, sampling, group_size, decode, budget, places, enough, begun
-            )
+        with self._decoding(policy) as settings:
+            return generate(policy, prompts, sampling, group_size, *settings, enough, begun)
 
     def _generate_shares(
         self,
@@ -294,38 +352,42 @@ class Sampler:
         enough: int | None,
         begun: Sequence[Response],
     ) -> list[Response]:
-        """Each rank, or group of --tp, decodes a run of the prompts, and all get every response."""
-        tp = ranks.world.layout.tp
-        run = ranks.my_run([len(p) + group_size * sampling.max_new_tokens for p in prompts], tp)
-
         def skip(count: int) -> None:
             """Draw what `generate` would for these prompts, so that samples are one process's."""
             torch.rand(count * group_size, sampling.max_new_tokens, dtype=torch.float64)
 
-        def share() -> tuple[list[tuple[Sample, bool, bool]], Tensor]:
+        def share(whole: Transformer, run: range) -> list[Response]:
             skip(run.start)
             mine = prompts[run.start : run.stop]
             quota = enough and math.ceil(enough * len(mine) / len(prompts))
             old = begun[run.start * group_size : run.stop * group_size]
             own = self._generate(whole, mine, group_size, sampling, quota, old) if mine else []
             skip(len(prompts) - run.stop)
-            outputs = [torch.stack(r.output) for r in own] or [torch.empty(len(Output._fields), 0)]
-            written = [(Sample([], r.response, r.trained), r.stopped, r.finished) for r in own]
-            return written, torch.cat(outputs, dim=1).cpu()
+            return own
 
-        with gathered(policy, keep_tp=True) as whole:
-            shares = ranks.each(share, tp)
-        written = [response for own, _ in shares for response in own]
-        outputs = torch.cat([own for _, own in shares], dim=1).to(policy.device)
-        parts = outputs.split([sample.length for sample, *_ in written], dim=1)
-        return [
-            Response(
-                prompts[i // group_size],
-                s.response,
-                s.trained,
-                output=Output(*parts[i]),
-                stopped=stopped,
-                finished=finished,
-            )
-            for i, (s, stopped, finished) in enumerate(written)
-        ]
+        return _in_shares(policy, prompts, group_size * sampling.max_new_tokens, share)
+
+
+def _in_shares(
+    policy: Transformer,
+    prompts: list[list[int]],
+    new_tokens: int,  # for a prompt, at most
+    write: Callable[[Transformer, range], list[Response]],
+) -> list[Response]:
+    """Each rank, or group of --tp, answers a run of the prompts, and all get every response."""
+    if ranks.world.mesh is None:
+        return write(policy, range(len(prompts)))
+    tp, unsent = ranks.world.layout.tp, cast(Output, None)
+    run = ranks.my_run([len(prompt) + new_tokens for prompt in prompts], tp)
+
+    def share() -> tuple[list[Response], Tensor]:
+        own = write(whole, run)  # their outputs are views, each of which would send them all
+        outputs = [torch.stack(r.output) for r in own] or [torch.empty(len(Output._fields), 0)]
+        return [replace(r, output=unsent) for r in own], torch.cat(outputs, dim=1).cpu()
+
+    with gathered(policy, keep_tp=True) as whole:
+        shares = ranks.each(share, tp)
+    written = [response for own, _ in shares for response in own]
+    outputs = torch.cat([own for _, own in shares], dim=1).to(policy.device)
+    parts = outputs.split([response.length for response in written], dim=1)
+    return [replace(r, output=Output(*part)) for r, part in zip(written, parts, strict=True)]

@@ -13,8 +13,9 @@ _SOURCE = _HERE / "source" if (_HERE / "source").is_dir() else _HERE.parent
 
 _SCRIPTS = ("ppo", "grpo", "dpo", "kto", "sft", "rm")
 _FORK = (
-    *(f"{name}.py" for name in (*_SCRIPTS, "generate", "model", "data")),
+    *(f"{name}.py" for name in (*_SCRIPTS, "episodes", "generate", "model", "data")),
     *(f"{folder}/**/*.py" for folder in ("infra", "kernels", "tasks", "tools")),
+    "infra/**/*.jinja",
     "docs/**/*.*",
     "LICENSE",
 )

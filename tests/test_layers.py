@@ -7,9 +7,16 @@ import pytest
 from pages import SCRIPTS
 from scripts import ROOT
 
-ROOMS = "record scoring hf accel dist rows text storage".split()
+ROOMS = "record agents scoring hf accel dist rows text storage".split()
 ORDER = [
-    *("script", "tasks", "infra.retired", "infra", *(f"infra.{room}" for room in ROOMS)),
+    *(
+        "script",
+        "episodes",
+        "tasks",
+        "infra.retired",
+        "infra",
+        *(f"infra.{room}" for room in ROOMS),
+    ),
     *("infra.flags", "infra.errors", "infra.moved", "generate", "model", "data", "kernels"),
 ]
 PATHS = [p for pattern in ("*.py", "infra/**/*.py", "kernels/*.py") for p in ROOT.glob(pattern)]

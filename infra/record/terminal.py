@@ -13,6 +13,7 @@ from infra.errors import notify, printable
 
 _HEADLINE = ("reward", "loss", "accuracy", "kl")
 _SHOWN = 4  # responses
+_SHOWN_TURNS = 10
 _SILENT_STEPS = 5
 
 
@@ -51,6 +52,8 @@ class Report:
             for prompt in list(dict.fromkeys(sample["prompt"] for sample in samples))[:_SHOWN]:
                 response, reward = distinct[prompt]["response"], distinct[prompt]["reward"]
                 shown = f"{_clip(prompt)!r} -> {_clip(response)!r}"
+                if turns := distinct[prompt].get("messages"):
+                    shown = "\n         ".join([repr("..." + prompt[-120:]), *_dialogue(turns)])
                 _say(f"  {'none' if reward is None else f'{reward:+.2f}'}  {shown}")
 
     def _watch_signal(self, line: dict[str, Any]) -> None:
@@ -91,6 +94,18 @@ def _say(text: str) -> None:
 
 def _clip(text: str, limit: int = 160) -> str:
     return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
+
+
+def _dialogue(messages: list[dict[str, Any]]) -> list[str]:
+    """A line for each turn, and only the first and last turns of a long episode."""
+    lines = []
+    for message in messages:
+        calls = (call["function"] for call in message.get("tool_calls", ()))
+        parts = [_clip(f"{call['name']!r:.80} {call['arguments']}") for call in calls]
+        text = [repr(_clip(message["content"]))] * bool(message["content"] or not parts)
+        lines.append(f"{message['role']}: " + " calls ".join([*(text or [""]), *parts]).lstrip())
+    hidden = len(lines) - _SHOWN_TURNS
+    return [*lines[:6], f"({hidden} more turns)", *lines[6 + hidden :]] if hidden > 1 else lines
 
 
 def _headline(line: dict[str, Any], prefix: str = "") -> str:

@@ -19,7 +19,7 @@ import numpy as np
 from data import Example
 from infra.errors import UsageError
 from infra.flags import NonNegative, Positive, Size
-from infra.rows.examples import Recipe
+from infra.rows.examples import Recipe, Toolsets
 from infra.rows.hub_datasets import check_revisions
 from infra.rows.shapes import Kind
 from infra.rows.sources import DataFile, resolve
@@ -132,11 +132,13 @@ def load_data(
     task: ModuleType | None = None,
     rewards: Sequence[str] = (),  # whose tasks may have to prepare the rows after --task
     every_turn: bool = False,
+    toolsets: Toolsets | None = None,
 ) -> tuple[Dataset, Dataset]:
     """The training rows, and the held-out rows, of which there may be none.
 
     `reserve` is the length of the responses that will be sampled, and `task` prepares and
     augments the rows of plain files. With `every_turn`, labelled responses keep all their parts.
+    With `toolsets`, the prompts open episodes.
     """
     reserve = reserve if kind == "prompts" else 0
     max_len = _max_len(args, max_positions, reserve)
@@ -149,6 +151,7 @@ def load_data(
         add_eos,
         step_separator,
         every_turn,
+        toolsets,
     )
     train_sources, eval_sources = _sources(args, task)
     check_revisions(args.data_revision, (f for x in train_sources + eval_sources for f in x.files))

@@ -1,5 +1,6 @@
 """One row -> one `Example`: tokenised, and within the length limits."""
 
+import reprlib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -18,6 +19,11 @@ from infra.text.tokenizer import Tokenizer
 _HUGE, _PIECE = 4 << 20, 1 << 16
 _PLAIN_ROLES = ("system", "user", "assistant", "human", "gpt")
 _LONG_CHAT = 32  # messages, from which a chat is measured before its every turn is tokenised
+_NOT_RUN = "show the model tools that nothing will run; --tools or --env gives it real ones"
+_REPLACED = "have `tools`, in whose place the model is shown those of --tools and --env"
+
+# The schemas of the tools that will run, by a row's `environment`, or under "" for all rows.
+Toolsets = dict[str, list[Any]]
 
 
 @dataclass(frozen=True)
@@ -32,15 +38,22 @@ class Recipe:
     add_eos: bool
     step_separator: str
     every_turn: bool = False  # a labelled response keeps all its samples; else only its last
+    toolsets: Toolsets | None = None  # if the prompts open episodes
 
 
 def make_example(
     columns: shapes.Columns, tokenizer: Tokenizer, recipe: Recipe, notes: Counter[str]
 ) -> Example | None:
     """None if the row is left out. That, and any other surprise, is counted in `notes`."""
-    row = shapes.parse(columns, recipe.kind)
     tools, extras = shapes.template_inputs(columns)
+    if recipe.toolsets is None:
+        row, running = shapes.parse(columns, recipe.kind), None
+    else:
+        row, running = _opening(columns), _toolset(columns, recipe.toolsets)
     found = set(row.notes)
+    if recipe.kind == "prompts" and tools and tools != running:
+        found.add(_REPLACED if running else _NOT_RUN)
+    tools = running or tools
     if row.notes or row.left_out or tools or _has_more_than_text(row, columns):
         notes[RETOKENISED] = 1
     if row.left_out:
@@ -62,7 +75,7 @@ def make_example(
     if tokenizer.control_pattern.search(text):
         found.add("hold the text of the tokenizer's control tokens, which is read as those tokens")
     try:
-        whole = _encode(row, columns, tokenizer, recipe, found)
+        whole = _encode(row, columns, tools, tokenizer, recipe, found)
     except EmptiedReply as error:
         notes.update([f"dropped as {error}", RETOKENISED])
         return None
@@ -78,10 +91,30 @@ def make_example(
     return example
 
 
+def _opening(columns: shapes.Columns) -> shapes.Row:
+    """An episode is a chat. Its prompt may be left for the environment to write."""
+    row = shapes.parse(columns, "prompts") if shapes.has_prompt(columns) else shapes.Row("")
+    is_text = isinstance(row.prompt, str)
+    return replace(row, prompt=[{"role": "user", "content": row.prompt}]) if is_text else row
+
+
+def _toolset(columns: shapes.Columns, toolsets: Toolsets) -> list[Any]:
+    name = "" if "" in toolsets else columns.get("environment")
+    if str(name) not in toolsets:
+        fault = "is missing" if name is None else f"is {reprlib.repr(name)}"
+        raise UsageError(f"`environment` {fault}; it must be one of --env's: {', '.join(toolsets)}")
+    return toolsets[str(name)]
+
+
 def _encode(
-    row: shapes.Row, columns: shapes.Columns, tokenizer: Tokenizer, recipe: Recipe, notes: set[str]
+    row: shapes.Row,
+    columns: shapes.Columns,
+    tools: list[Any] | None,
+    tokenizer: Tokenizer,
+    recipe: Recipe,
+    notes: set[str],
 ) -> Example:
-    tools, extras = shapes.template_inputs(columns)
+    extras = shapes.template_inputs(columns)[1]
     rest = (tools, extras, notes)
     samples: list[Sample] = []
     ends: list[int] = []

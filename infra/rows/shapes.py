@@ -118,6 +118,10 @@ def parse(columns: Columns, kind: Kind) -> Row:
     raise UsageError(f"this script needs {needs}, but the row's columns are: {found}; {fix}")
 
 
+def has_prompt(columns: Columns) -> bool:
+    return any(map(_prompt_only, _readings(columns)))
+
+
 def reward_columns(columns: Columns, prompt: Turns) -> Columns:
     """The row as reward functions get it: with its normalised prompt, and an `answer` if any."""
     row = {**columns, "prompt": prompt}

@@ -22,6 +22,7 @@ from infra.errors import UsageError, notify, require
 _FOLDER = Path(__file__).resolve().parents[2] / "tasks"
 # TASK=ARGUMENT,KEY=VALUE,...; a value may hold commas.
 _WITH_OPTIONS = re.compile(r"(\w+|.+?\.py)(?=[=,])(?:=(.*?))?(,\w+=.*)?")
+_ONCE_PATHS = ("judge", "math", "calculator", "guess", "blank")  # not tasks in the first release
 _note_once = functools.cache(notify)
 
 
@@ -49,7 +50,7 @@ def builtin_tasks() -> list[str]:
 
 def find_task(name: str) -> ModuleType | None:
     """The built-in task or task file that `name` stands for; None if it is neither."""
-    if name in ("judge", "math") and os.path.exists(name):  # they were paths before they were tasks
+    if name in _ONCE_PATHS and os.path.exists(name):
         _note_once(f"{name} is read as the path ./{name}; write {name}= for the built-in task")
         return None
     if name in builtin_tasks():
@@ -61,6 +62,8 @@ def find_task(name: str) -> ModuleType | None:
             base = import_file(found[1])
         if base and hasattr(base, "configure"):
             return _configured(base, *found.groups(""))
+        if base and name[:-1] in _ONCE_PATHS:
+            return base
     return import_file(name) if name.endswith(".py") else None
 
 

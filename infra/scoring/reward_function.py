@@ -23,6 +23,8 @@ from infra.rows.tasks import describe, settings_kept
 from infra.scoring import verl_form
 from infra.scoring.guard import TimeLimit, guarded
 from infra.scoring.waiting import awaited, begun, in_background, pause_after
+from infra.text.calls import Message
+from infra.text.turns import Transcript
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 
@@ -35,6 +37,13 @@ class Completion:
     row: dict[str, Any]
     text: str
     sample: Sample | None = None  # a reward server has only the text
+    transcript: Transcript | None = None  # of an episode
+    environment: Any = None  # its instance, on the rank that ran it
+
+    @property
+    def turns(self) -> list[Message]:
+        one = [{"role": "assistant", "content": self.text}]
+        return copy.deepcopy(self.transcript.messages) if self.transcript else one
 
     def __str__(self) -> str:
         text = self.text if len(self.text) <= 80 else self.text[:77] + "..."
@@ -163,11 +172,13 @@ class RewardFunction:
         arguments: dict[str, Any] = {k: column(k) for k in sorted(self._columns) if accepts(k)}
         arguments["prompts"] = column("prompt")
         arguments["completions"] = [
-            c.text if isinstance(prompt, str) else [{"role": "assistant", "content": c.text}]
+            c.text if isinstance(prompt, str) else c.turns
             for c, prompt in zip(completions, arguments["prompts"], strict=True)
         ]
         if ids := [list(c.sample.response) for c in completions if c.sample]:
             arguments["completion_ids"] = ids
+        if completions[0].environment is not None:
+            arguments["environments"] = [c.environment for c in completions]
         arguments["trainer_state"] = SimpleNamespace(**state)
         arguments["log_extra"], arguments["log_metric"] = logs.log_extra, logs.log_metric
         self._require(arguments, completions[0])

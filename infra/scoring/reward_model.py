@@ -40,6 +40,15 @@ def _or_blank(read: Callable[[Any, Completion], _T], prompt: Any, completion: Co
         return read(prompt, replace(completion, text=" "))
 
 
+def _turns(completion: Completion) -> list[Message]:
+    """Some templates refuse an empty turn, and an episode's text as a whole is seldom empty."""
+    blank = " " if completion.transcript else ""
+    return [
+        turn if turn["content"] or "tool_calls" in turn else turn | {"content": blank}
+        for turn in completion.turns
+    ]
+
+
 class _ScalarModel:
     """A frozen model with a scalar head: checked now, loaded on first use."""
 
@@ -126,10 +135,12 @@ class RewardModel(_ScalarModel):
 
     def _whole_chat(self, prompt: list[Message], completion: Completion) -> list[int]:
         """As transformers reads it: all that the template writes, less any padding at the end."""
-        chat, reply = list(prompt), {"role": "assistant", "content": ""}
-        if chat[-1]["role"] == "assistant":  # which the response continues
-            reply = chat.pop()
-        chat.append(reply | {"content": (reply.get("content") or "") + completion.text})
+        chat, (first, *later) = list(prompt), _turns(completion)
+        begun = chat.pop() if chat[-1]["role"] == "assistant" else {}  # the response continues it
+        chat += [
+            begun | first | {"content": (begun.get("content") or "") + first["content"]},
+            *later,
+        ]
         system = self._policy.system_prompt if self._policy else None
         if system is not None and all(message["role"] != "system" for message in chat):
             chat.insert(0, {"role": "system", "content": system})
@@ -156,7 +167,9 @@ class RewardModel(_ScalarModel):
         if not isinstance(prompt, str) and not own.has_template:
             raise UsageError("it has no chat template; put a chat_template.jinja in its folder")
         add_eos = finished or not text.strip()  # blank text may have no token to be read at
-        return encode_responses(own, prompt, [text], add_eos, *template_inputs(completion.row))[0]
+        response = _turns(completion) if completion.transcript else text
+        tools, extras = template_inputs(completion.row)
+        return encode_responses(own, prompt, [response], add_eos, tools, extras, None, False)[0]
 
 
 class StepScorer(_ScalarModel):

@@ -6,7 +6,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -27,6 +27,7 @@ from infra.scoring.reward_function import Completion, Outcome, RewardFunction, S
 from infra.scoring.reward_model import RewardModel
 from infra.scoring.reward_specs import find_function, is_server
 from infra.text.tokenizer import Tokenizer
+from infra.text.turns import Episode, Transcript
 
 _T = TypeVar("_T")
 _Reward = RewardFunction | RewardModel | RewardClient
@@ -69,9 +70,10 @@ class Rewards:
         tokenizer: Tokenizer | None,
         compute: Compute,
         default: Sequence[str] = (),
+        own: Sequence[str] = (),  # the rewards that episodes bring with them, each of weight 1
     ) -> None:
-        specs = args.reward or default
-        if not specs:
+        specs, self._own = args.reward or default, own
+        if not specs and not own:
             raise UsageError(f"nothing scores the responses; give --reward {_choices()}")
         weights = args.reward_weights or (1.0,) * len(specs)
         if len(weights) != len(specs) or not all(map(math.isfinite, weights)):
@@ -79,12 +81,13 @@ class Rewards:
                 f"--reward-weights {' '.join(map(str, weights))} does not fit the rewards; "
                 f"give one finite number for each of the {len(specs)}"
             )
-        self._weights, self._tokenizer = torch.tensor(weights, dtype=torch.float64), tokenizer
+        self._weights = torch.tensor([*weights, *[1.0] * len(own)], dtype=torch.float64)
+        self._tokenizer = tokenizer
         self._rewards: dict[str, _Reward] = {}
         for spec in specs:
             stem, reward = _resolve(spec, args, tokenizer, compute)
             names = [stem, *(f"{stem}_{i + 2}" for i in range(len(specs)))]
-            self._rewards[next(name for name in names if name not in self._rewards)] = reward
+            self._rewards[next(n for n in names if n not in [*self._rewards, *own])] = reward
         self.models = [r.name for r in self._rewards.values() if isinstance(r, RewardModel)]
         self.step = 0  # set by the caller; functions see it as trainer_state.global_step
         self.progress = {"max_steps": 0, "epoch": 0.0, "num_train_epochs": 0}  # and these beside it
@@ -95,9 +98,10 @@ class Rewards:
             if isinstance(reward, RewardModel):
                 reward.load()
 
-    def check(self, example: Example) -> None:
+    def check(self, example: Example, environment: Any = None) -> None:
         """Refuse a row that a function or a model cannot take, without loading any weights."""
-        completion = Completion(example.index, example.row, "", Sample(example.prompt, []))
+        sample = Sample(example.prompt, [])
+        completion = Completion(example.index, example.row, "", sample, environment=environment)
         for reward in self._rewards.values():
             if not isinstance(reward, RewardClient):
                 reward.check(completion)
@@ -107,14 +111,23 @@ class Rewards:
         return self.score(self.completions(examples, samples))
 
     def completions(
-        self, examples: Sequence[Example], samples: Sequence[Sample]
+        self,
+        examples: Sequence[Example],
+        samples: Sequence[Sample],
+        environments: Sequence[Any] = (),
     ) -> list[Completion]:
+        """`environments` are those of this rank's seats."""
         assert self._tokenizer is not None
-        decode = self._tokenizer.decode
-        return [
-            Completion(e.index, e.row, decode(s.response, skip_special=True), s)
-            for e, s in zip(examples, samples, strict=True)
-        ]
+        completions = []
+        for e, s in zip(examples, samples, strict=True):
+            c = Completion(e.index, e.row, self._tokenizer.decode(s.response, skip_special=True), s)
+            if isinstance(s, Episode):
+                rank, seat = s.transcript.place
+                own = environments[seat] if environments and rank == ranks.world.rank else None
+                row = e.row | {"prompt": s.transcript.prompt}
+                c = replace(c, row=row, transcript=s.transcript, environment=own)
+            completions.append(c)
+        return completions
 
     def score(self, completions: Sequence[Completion]) -> Scores:
         if not completions:
@@ -150,10 +163,11 @@ class Rewards:
                     outcomes[name].scores += own.scores
                     outcomes[name].extras += own.extras
                     outcomes[name].metrics += own.metrics
-            return self._summed({name: outcomes[name] for name in self._rewards})
+            named = {name: outcomes[name] for name in self._rewards}
+            return self._summed(named | self._brought(completions, named))
 
         apart = rng.apart(ranks.world.rank) if ranks.world.size > 1 else nullcontext()
-        with apart, _process_kept():
+        with apart, process_kept():
             waits = any(_on_each_rank(start))
             by_models = {  # a model is spread over the ranks, and shares its work itself
                 name: Outcome(reward(completions))
@@ -167,9 +181,24 @@ class Rewards:
         for reward in self._rewards.values():
             if isinstance(reward, RewardFunction):
                 reward.expect(completions)
+        if owners := [c.transcript.place[0] for c in completions if c.transcript]:
+            assert owners == sorted(owners), "episodes are scored in the order that they came in"
+            return [c for c, r in zip(completions, owners, strict=True) if r == ranks.world.rank]
         groups = [list(group) for _, group in groupby(completions, lambda c: c.index)]
         run = ranks.my_run([sum(len(c.text) + 1 for c in group) for group in groups])
         return [completion for i in run for completion in groups[i]]
+
+    def _brought(self, completions: Sequence[Completion], others: _Outcomes) -> _Outcomes:
+        """An episode that was paid nothing has earned 0, unless all other rewards pass it over."""
+        logs = [c.transcript or Transcript([]) for c in completions]
+        own = {name: Outcome([log.rewards.get(name) for log in logs]) for name in self._own}
+        if own.pop("turns", None):
+            rest = [outcome.scores for outcome in (others | own).values()]
+            own["turns"] = Outcome()
+            for i, log in enumerate(logs):
+                counts = log.turn_rewards or not rest or any(x[i] is not None for x in rest)
+                own["turns"].scores.append(sum(r for _, r in log.turn_rewards) if counts else None)
+        return own
 
     def _start(self, batch: Sequence[Completion], state: dict[str, Any]) -> dict[str, Started]:
         return {
@@ -214,7 +243,7 @@ def _served(client: RewardClient, completions: Sequence[Completion]) -> Outcome:
 
 
 @contextmanager
-def _process_kept() -> Iterator[None]:
+def process_kept() -> Iterator[None]:
     """Put back what all threads share. Sampling draws from torch's generator."""
     devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     with torch.random.fork_rng(devices=devices), ExitStack() as stack:

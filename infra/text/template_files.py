@@ -6,12 +6,13 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from infra.errors import UsageError
+from infra.errors import UsageError, require
 from infra.storage.charsets import text_chunks
 from infra.text.chat import ChatTemplate
 
 TEMPLATE, MORE_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
 MODES = ("auto", "always", "none")
+CHATML_TOOLS = "chatml-tools"
 
 
 def choose_templates(
@@ -31,18 +32,33 @@ def choose_templates(
         own = {}
     if choice in MODES:
         return own
+    if choice == CHATML_TOOLS and not Path(choice).is_file():
+        return _with_tools(own, name, now)
     try:
         with Path(choice).expanduser().open("rb") as file:
             text = "".join(text_chunks(f"--chat-template {choice}", file))
     except (OSError, ValueError) as error:
         raise UsageError(
             f"--chat-template {choice} cannot be read ({error}); "
-            "use auto, always, none or the path of a Jinja file"
+            f"use auto, always, none, {CHATML_TOOLS} or the path of a Jinja file"
         ) from error
     own.pop("tool_use", None)
     own["default"] = ChatTemplate(text, choice, now)
     own["default"].check()
     return own
+
+
+def _with_tools(own: dict[str, ChatTemplate], name: str, now: datetime) -> dict[str, ChatTemplate]:
+    """A model that can show tools keeps its own way, and one that cannot gets ours beside it."""
+    if any(template.reads("tools") for template in own.values()):
+        return own
+    require(
+        any("<|im_start|>" in template.source for template in own.values()),
+        f"--chat-template {CHATML_TOOLS} is for models whose turns open with <|im_start|>, and "
+        f"those of {name} do not; give a template with tools as --chat-template FILE",
+    )
+    source = Path(__file__).with_name("chatml_tools.jinja").read_text(encoding="utf-8")
+    return own | {"tool_use": ChatTemplate(source, CHATML_TOOLS, now)}
 
 
 def _own(files: dict[str, bytes], config: dict[str, Any]) -> dict[str, str]:

@@ -134,6 +134,17 @@ class Tokenizer:
         return self._templates.get("tool_use" if wanted else "default")
 
     @functools.cached_property
+    def marker_ids(self) -> frozenset[int]:
+        """The tokens with which templates mark turns and their parts, special or not."""
+        markers = (t for t in self._backend.added if len(t) > 2 and t.lstrip()[:1] in ("<", "["))
+        return frozenset(self._vocab[token] for token in markers)
+
+    @functools.cached_property
+    def longest_token(self) -> int:
+        """No token covers more characters."""
+        return max(map(len, self._vocab))
+
+    @functools.cached_property
     def fingerprint(self) -> str:
         """Changes with everything that changes the ids of a row."""
         templates = {

@@ -62,6 +62,7 @@ class JsonBackend:
         self.special = {
             t.content for t in tokenizer.get_added_tokens_decoder().values() if t.special
         }
+        self.added = {t.content for t in tokenizer.get_added_tokens_decoder().values()}
         self.defaults: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast"}
         # The post-processor decides on BOS, whatever `add_bos_token` says. It may also append
         # EOS and trim spaces from spans, so it is asked once and then removed.
@@ -141,6 +142,7 @@ class SentencePieceBackend:
 
         self._whole = {name: tokenizers.AddedToken(name) for name in self.special}
         self._whole |= {token.content: token for token in added.values()}
+        self.added = set(self._whole)
         longest_first = sorted(self._whole, key=len, reverse=True)
         self._pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 

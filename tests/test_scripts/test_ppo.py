@@ -244,7 +244,7 @@ class Naive:
             gaps = s["old"] - self.read(self.reference, s)[0]
             s["kl"] = [KL[f["kl_estimator"]](d) for d in gaps.tolist()]
             log["entropy"] += s["entropy"].tolist()
-            log["response_len"].append(len(s["response_ids"]))
+            log["response_len"].append(len(s["old"]))
         log["reward"] += [s["reward"] for s in batch if s["reward"] is not None]
         if self.beta:
             log["kl"] += [k for s in scored for k in s["kl"]]

@@ -1,0 +1,42 @@
+"""Guess a number from 1 to 9 in three tries, with a hint after each.
+
+    python grpo.py --data guess
+
+A template for a game or a simulated user: an environment with state, that answers in words.
+"""
+
+import re
+
+SETTINGS = {
+    "env": f"{__file__}:Game",
+    "max_new_tokens": 96,
+    "grpo": {"steps": 30, "batch_size": 6, "lr": 1e-5, "kl_coeff": 0.01, "eval_group_size": 4},
+    "ppo": {"steps": 30, "batch_size": 36, "lr": 1e-5, "kl_coeff": 0.01, "critic_lr": 1e-4},
+}
+TRIES = 3
+
+
+def rows(split: str) -> list[dict]:
+    """There are only nine games, so an evaluation plays the same ones. No prompt has the secret."""
+    question = "I am thinking of a number from 1 to 9. Guess it. Answer with one number only."
+    prompt = [{"role": "user", "content": question}]
+    return [{"prompt": prompt, "secret": secret} for secret in range(1, 10)] * 4
+
+
+class Game:
+    def reset(self, secret: int, **columns: object) -> None:
+        self.secret, self.tries, self.won = secret, 0, False
+
+    def get_reply(self, text: str) -> tuple[str | None, float]:
+        """The next message, or None to end the game; and this turn's reward."""
+        self.tries += 1
+        numbers = re.findall(r"\d+", text)
+        if len(numbers) != 1 or len(numbers[0]) != 1:
+            hint, reward = "Answer with one number only.", -0.1
+        else:
+            self.won = int(numbers[0]) == self.secret
+            hint, reward = "Higher." if int(numbers[0]) < self.secret else "Lower.", 0.0
+        return None if self.won or self.tries == TRIES else hint, reward
+
+    def get_reward(self) -> float:
+        return float(self.won)

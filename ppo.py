@@ -464,8 +464,8 @@ def check_flags(setup: Setup, args: Args) -> None:
     """What depends on the data or the rewards, and the flags that are set in vain."""
     responses = args.batch_size * args.group_size
     minibatch = min(responses, args.minibatch_size or responses)
-    critic = args.critic != "shared"
-    setup.check_memory(args.optim, args.kl_coeff > 0, args.ref_model, critic, minibatch)
+    separate = args.critic != "shared"
+    setup.check_memory(args.optim, args.kl_coeff > 0, args.ref_model, separate, minibatch)
     if optimizer_steps(args, 1) == 1:
         why = "with one optimiser step per rollout; raise --update-epochs or lower --minibatch-size"
         note_if_set(args, why, "clip", "clip_high", "value_clip")

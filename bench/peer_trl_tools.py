@@ -1,4 +1,4 @@
-"""TRL's GRPO with the calculator's tools, in TRL's own environment: spec.json in, result.json out."""
+"""TRL's GRPO on the calculator, in TRL's own environment: spec.json in, result.json out."""
 
 import json
 import runpy

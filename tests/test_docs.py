@@ -101,7 +101,7 @@ def test_links_and_named_files_exist(page):
 
 ROW = {"prompt": "1+1=", "chosen": "2", "rejected": "11", "answer": "2"}
 REWARD = "def {}(completion_ids, **_):\n    return [ids[0] for ids in completion_ids]\n"
-GENERATED = ("sentiment", "arithmetic", "countdown", "sat")
+GENERATED = ("sentiment", "arithmetic", "countdown", "sat", "calculator", "guess")
 
 
 def stand_in_rows(spec, command):

@@ -103,13 +103,14 @@ def test_a_turn_that_stopped_at_a_text_is_closed_for_it(tokenizers):
 def test_a_call_counts_after_the_thinking_and_across_a_prefill(tokenizers):
     tokenizer, call = tokenizers["qwen3"], hermes("add", a=2, b=3)
 
-    def read(text, chat=(user("Go"),)):
-        return dialogue(tokenizer).read(list(chat), [*tokenizer.encode(text), tokenizer.eos_id])[0]
+    def read(text, *prefill):
+        ids = [*tokenizer.encode(text), tokenizer.eos_id]
+        return dialogue(tokenizer).read([user("Go"), *prefill], ids)[0]
 
     thought = f"<think>{hermes('multiply')}</think>"
     assert read(f"{thought}\n{call}") == calling("add") | {"content": thought}
     assert read(f"<think>{call}") == assistant(f"<think>{call}")
-    assert read(call[20:], [user("Go"), assistant(call[:20])]) == calling("add")
+    assert read(call[20:], assistant(call[:20])) == calling("add")
 
 
 def test_every_stock_template_takes_replies_and_takes_tools_or_says_why_not(tmp_path):

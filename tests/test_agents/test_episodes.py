@@ -2,11 +2,13 @@
 
 import functools
 import itertools
+import re
 import threading
 
 import pytest
 from agents import CODE, hermes, saying, start_saying, stretches
 from launcher import assert_same_run, torchrun
+from pages import PAGES
 from probes import load, logprobs, refusal, traced, turn
 from runs import result
 from scripts import evaluations, read_lines, run, steps, write_lines
@@ -135,6 +137,9 @@ def test_a_tool_that_goes_wrong_costs_only_its_own_episode(play, capsys):
     assert {key: step[key] * 9 for key in expected} == pytest.approx(expected)
     assert (step["failures/trouble"], step["failures/double"]) == (pytest.approx(3 / 5), 0)
     assert step["tool_seconds"] >= 0.6 / 9
+    named = {re.sub("/.*", "/", key) for key in step}
+    listed = set(re.findall(r"`([a-z_]+/?)\w*`", PAGES["docs/metrics.md"]))
+    assert {"failures/", "idle_seconds"} <= named <= listed | {"seconds/", "reward/"}
     printed = capsys.readouterr()
     assert printed.err.count("A call of trouble failed") == 1
     assert "assistant: calls 'trouble' {'kind': 'exit'}\n         tool: " in printed.out
@@ -237,7 +242,7 @@ def parrot(flags):
 @pytest.mark.parametrize("layout", ["", "--tp 2"])
 def test_on_two_ranks_each_episode_runs_once(layout, parrot, tiny_lm, tmp_path, monkeypatch):
     run("grpo", *parrot, "--out-dir one")
-    assert 1.5 < steps(tmp_path / "one")[0]["turns"]
+    assert steps(tmp_path / "one")[0]["turns"] > 1.5
     monkeypatch.setenv("LOG", str(tmp_path / "resets"))
     torchrun(2, "grpo", *parrot, "--out-dir two --rollout-batch-size 3", layout).succeeded()
     assert_same_run(tmp_path / "two", tmp_path / "one", tiny_lm)

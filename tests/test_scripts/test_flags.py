@@ -32,6 +32,7 @@ SWITCHES = {
 ELSEWHERE = {
     *("config", "out_dir", "resume", "upload_to"),  # read before there is an Args, or by name
     "sequence_parallel",  # needs ranks
+    *("max_turns", "tool_timeout", "tool_threads"),  # need episodes: see test_agents/
 }
 
 

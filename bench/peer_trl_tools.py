@@ -42,8 +42,9 @@ def main() -> None:
     rows = Dataset.from_list(spec["rows"])
     rows.set_transform(lambda batch: batch | {"prompt": list(map(json.loads, batch["prompt"]))})
     tools = [calculator.add, calculator.subtract, calculator.multiply]
+    reward: Any = calculator.reward
     trainer: Any = trl.GRPOTrainer(
-        spec["model"], calculator.reward, config, rows, processing_class=tokenizer, tools=tools
+        spec["model"], reward, config, rows, processing_class=tokenizer, tools=tools
     )
     play = trainer._generate
 

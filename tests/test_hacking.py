@@ -104,7 +104,7 @@ def test_simpo_equals_trl_and_loads_no_reference(options, tiny_lm, tmp_path):
 
 
 def test_cispo_equals_trl_on_policy_and_then_off_policy(tiny_lm, tmp_path):
-    from test_against_trl import sample_and_replay  # skips without TRL
+    from test_scripts.test_against_trl import sample_and_replay  # skips without TRL
 
     flags = ["--kl-coeff 0 --clip-high 0.1 --lr 2e-3"]
     config = {"loss_type": "cispo", "epsilon_high": 1.1, "num_iterations": 2}

@@ -31,6 +31,8 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 from generate import Sampling
 from kernels.adamw import BLOCK, Moments, Step
 from kernels.adamw_triton import triton_adamw
+from kernels.divergence import Head
+from kernels.divergence_triton import triton_divergences
 from kernels.draw_triton import triton_next_tokens
 from kernels.int8_triton import triton_int8
 from kernels.logprobs_triton import TILES, triton_logprobs
@@ -42,6 +44,9 @@ KernelName = Literal[
     "head-forward",
     "head-backward-kept",
     "head-backward-repeated",
+    "divergence-softmaxes",
+    "divergence-mixture",
+    "divergence-gradient",
     "pool-decode",
     "pool-merge",
     "pool-prefill",
@@ -64,6 +69,7 @@ class Args:
     tokens: int = 8192  # Rows of hidden states. Above --hidden-size, backward repeats chunks.
     vocab_size: int = 128_256  # Rows of the head's weight.
     hidden_size: int = 4096  # Columns of every weight.
+    teacher_size: int = 8192  # Columns of a teacher's head.
     heads: int = 32  # Query heads.
     kv_heads: int = 8  # Key/value heads.
     head_dim: int = 128  # The size of each.
@@ -115,6 +121,15 @@ def _head(args: Args, dtype: torch.dtype) -> None:
     (logp + entropy).sum().backward()
 
 
+def _divergence(args: Args, dtype: torch.dtype) -> None:
+    student, teacher = (
+        Head(_empty(args.tokens, d, dtype=dtype), _empty(args.vocab_size, d, dtype=dtype), 0.7)
+        for d in (args.hidden_size, args.teacher_size)
+    )
+    student.hidden.requires_grad_()
+    triton_divergences(student, teacher, 0.5).student.sum().backward()
+
+
 def _pool(args: Args, dtype: torch.dtype, tokens: int) -> None:
     shapes = (tokens, args.heads, args.head_dim), (50_000, 2, args.kv_heads, args.head_dim)
     q, pool = (_empty(*shape, dtype=dtype) for shape in shapes)
@@ -152,6 +167,9 @@ _CALLS: dict[str, tuple[Callable[[Args, torch.dtype], None], str, bool | None]] 
     "head-forward": (_head, "_forward_kernel", None),
     "head-backward-kept": (_head, "_backward_kernel", True),
     "head-backward-repeated": (_head, "_backward_kernel", False),
+    "divergence-softmaxes": (_divergence, "_softmaxes_kernel", None),
+    "divergence-mixture": (_divergence, "_mixture_kernel", None),
+    "divergence-gradient": (_divergence, "_gradient_kernel", None),
     "pool-decode": (partial(_pool, tokens=128), "_tile_kernel", None),
     "pool-merge": (partial(_pool, tokens=128), "_merge_kernel", None),
     "pool-prefill": (partial(_pool, tokens=4096), "_tile_kernel", None),

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar
 import torch
 
 from kernels.chips import before_ampere
+from kernels.divergence import FusedDivergences, Head, torch_divergences
 from kernels.int8 import Int8Product, torch_int8
 from kernels.logprobs import FusedLogprobs, torch_logprobs
 from kernels.pool_attention import PoolAttention, Reads, torch_pool_attention
@@ -43,6 +44,29 @@ def select_logprobs(
         return kernel
 
     return _select(choice, device, checked, warn) or torch_logprobs
+
+
+def select_divergences(
+    choice: Choice,
+    device: torch.device,
+    dtype: torch.dtype,
+    widths: tuple[int, int],  # the student's and the teacher's, for which the kernel is compiled
+    share: float,
+    warn: Callable[[str], None],
+) -> FusedDivergences:
+    """As `select_logprobs`, for two heads and the divergence between them."""
+
+    def checked() -> FusedDivergences:
+        kernel: FusedDivergences = functools.partial(torch_divergences, tensor_cores=True)
+        if choice == "triton" or not before_ampere(device):
+            _load_triton(device, dtype)
+            from kernels.divergence_triton import triton_divergences
+
+            kernel = triton_divergences
+        _check_divergences(kernel, device, dtype, widths, share)
+        return kernel
+
+    return _select(choice, device, checked, warn) or torch_divergences
 
 
 def select_pool_attention(
@@ -198,6 +222,33 @@ def _check_against_twin(
         return dict(zip(names, (*outputs, *gradients), strict=True))
 
     compare("the fused head", results, kernel, torch_logprobs)
+
+
+@torch.enable_grad()
+def _check_divergences(
+    kernel: FusedDivergences,
+    device: torch.device,
+    dtype: torch.dtype,
+    widths: tuple[int, int],
+    share: float,
+) -> None:
+    """Several tiles that end inside one; on a GPU also a whole chunk and a partial one."""
+    n, vocab = (300, 8208) if device.type == "cuda" else (70, 272)
+    generator = torch.Generator(device).manual_seed(0)
+    normal = functools.partial(torch.randn, generator=generator, device=device)
+    student, teacher = (
+        Head(normal(n, d, dtype=dtype), normal(vocab, d, dtype=dtype).div_(math.sqrt(d)), heat)
+        for d, heat in zip(widths, (0.7, 0.9), strict=True)
+    )
+    upstream = normal(2, n).unbind()
+    inputs = student.hidden.requires_grad_(), student.weight.requires_grad_()
+
+    def results(fused: FusedDivergences) -> dict[str, torch.Tensor]:
+        outputs = fused(student, teacher, share)
+        hidden, weight = torch.autograd.grad(outputs[:2], inputs, upstream)
+        return {"value": torch.cat(outputs), "hidden gradient": hidden, "weight gradient": weight}
+
+    compare("the fused divergence", results, kernel, torch_divergences)
 
 
 def _check_pool_attention(

@@ -21,6 +21,7 @@ from kernels import logprobs_triton, pool_attention_triton  # noqa: E402
 KERNELS = get_args(KernelName)
 HEAD = ["head-forward", "head-backward-repeated"]
 DECODE = ["pool-decode", "pool-merge", "pool-prefill"]
+DIVERGENCE = ["divergence-softmaxes", "divergence-mixture", "divergence-gradient"]
 NO_PRODUCT = ["head-backward-kept", "pool-merge", "adamw-bfloat16", "adamw-int8"]
 NO_PRODUCT += ["draw", "draw-filtered"]
 QWEN = {"heads": 28, "kv_heads": 4}  # a group of 8 has 56 queries, and so takes the largest tile
@@ -78,7 +79,7 @@ def test_adamw_counts_a_weight_of_2_to_the_31_entries_in_64_bits():
 
 # sm_80 gets the same tiles as sm_89, and has more shared memory for them.
 @pytest.mark.parametrize("chip", ["sm_89", "sm_90", "gfx942"])
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("name", [name for name in KERNELS if name not in DIVERGENCE])
 def test_kernels_load_widely_fit_and_use_matrix_instructions(name, chip):
     result = built(name, chip, **QWEN)
     assert_sound(result, name, chip, spilled=16 * (name == "pool-prefill"))  # four words on sm_89
@@ -86,6 +87,17 @@ def test_kernels_load_widely_fit_and_use_matrix_instructions(name, chip):
     if chip == "sm_90" and name in (*HEAD, "pool-decode", "pool-prefill"):  # with 64 rows
         matrix = "wgmma"
     assert result.matrix == ("" if name in NO_PRODUCT else matrix)
+
+
+# The three share their products and tiles, so each stands for the others on its chip.
+@pytest.mark.parametrize(
+    ("name", "chip", "matrix"),
+    list(zip(DIVERGENCE, ["sm_90", "gfx942", "sm_89"], ["wgmma", "mfma", "mma"], strict=True)),
+)
+def test_the_divergence_loads_widely_and_holds_two_tiles_without_spilling(name, chip, matrix):
+    result = built(name, chip)
+    assert_sound(result, name, chip)
+    assert result.matrix == matrix
 
 
 @pytest.mark.parametrize("name", ["head-forward", "pool-decode", "int8-8"])

@@ -79,6 +79,7 @@ def assert_matches_plain(fused, *inputs, **options):
 @pytest.mark.skipif(TRITON_RUNS_HERE or not HAS_TRITON, reason="no child process is needed")
 def test_all_of_this_holds_in_the_interpreter():
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
+    command.append(os.path.join(os.path.dirname(__file__), "test_kernels_divergence.py"))
     env = {**os.environ, "TRITON_INTERPRET": "1"}
     child = subprocess.run(
         [*command, "-k", "triton"], env=env, capture_output=True, text=True, timeout=600

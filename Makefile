@@ -24,7 +24,7 @@ test: .venv/.test
 # The maths, the model and the layout: what an edit to a script is likeliest to break.
 quick: .venv/.test
 	.venv/bin/python -m pytest -q -n 2 --dist loadfile tests/test_core tests/test_layers.py \
-		$(patsubst %,tests/test_scripts/test_%.py,ppo_maths ppo grpo dpo kto sft rm)
+		$(patsubst %,tests/test_scripts/test_%.py,ppo_maths ppo grpo dpo kto distill sft rm)
 
 lint: .venv/.test
 	.venv/bin/ruff check .

@@ -85,9 +85,11 @@ def make_inputs(folder: Path) -> None:
 def inputs(script: str, folder: Path) -> list[str]:
     """The flags that train `script` on what `make_inputs` wrote: 8 rows, and 2 held out."""
     kinds = {"ppo": "prompts", "grpo": "prompts", "sft": "answers", "kto": "verdicts"}
-    data = kinds.get(script, "pairs")
+    data = (kinds | {"distill": "prompts"}).get(script, "pairs")
     reward = ["--reward", f"{folder}/noisy.py"] if data == "prompts" else []
     paths = ["--model", f"{folder}/base/final", "--data", f"{folder}/{data}.jsonl", *reward]
+    if script == "distill":  # the same model, which a prompt of its own makes differ
+        paths += ["--teacher", f"{folder}/base/final", "--teacher-prompt", "{prompt}!"]
     return [*paths, "--eval-split", "2", "--lr", "0.01", "--device", "cpu"]
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 _HERE = Path(__file__).resolve().parent
 _SOURCE = _HERE / "source" if (_HERE / "source").is_dir() else _HERE.parent
 
-_SCRIPTS = ("ppo", "grpo", "dpo", "kto", "sft", "rm")
+_SCRIPTS = ("ppo", "grpo", "dpo", "kto", "distill", "sft", "rm")
 _FORK = (
     *(f"{name}.py" for name in (*_SCRIPTS, "episodes", "generate", "model", "data")),
     *(f"{folder}/**/*.py" for folder in ("infra", "kernels", "tasks", "tools")),
@@ -25,6 +25,7 @@ _HELP = """usage: plainrlhf COMMAND [FLAGS]
   grpo       Group relative policy optimisation and its family
   dpo        Direct preference optimisation
   kto        Kahneman-Tversky optimisation, from responses labelled good or bad
+  distill    On-policy distillation from a teacher model
   sft        Supervised fine-tuning
   rm         Train a reward model
   init DIR   Copy the source to DIR, to edit it and run it there; no file is overwritten

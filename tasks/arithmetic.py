@@ -1,4 +1,4 @@
-"""Sums and differences with a checked answer. The default task of grpo.py."""
+"""Sums and differences with a checked answer. The default task of grpo.py and distill.py."""
 
 import random
 import re
@@ -7,6 +7,7 @@ SETTINGS = {
     "max_new_tokens": 12,
     "grpo": {"steps": 30, "batch_size": 8, "lr": 1e-5, "kl_coeff": 0.01, "eval_group_size": 4},
     "ppo": {"steps": 60, "batch_size": 32, "lr": 1e-5, "kl_coeff": 0.01, "critic_lr": 1e-4},
+    "distill": {"steps": 20, "batch_size": 16, "lr": 3e-5},
 }
 
 

@@ -17,6 +17,7 @@ MODELS = {
     "qwen2": {"arch": "qwen2", "tie_word_embeddings": True},
     "qwen3": {"arch": "qwen3", "head_dim": 16, "tie_word_embeddings": True},
     "mistral": {"arch": "mistral", "sliding_window": 6, "hidden_size": 64, "intermediate_size": 64},
+    "teacher": {"hidden_size": 48, "vocab_size": 264, "seed": 2},  # wider, with a padded head
     "reward": {"kind": "reward", "seed": 1},
 }
 _REWARD = """def reward(completion_ids, **kwargs):
@@ -30,7 +31,7 @@ def sparse(prompts, completion_ids, **kwargs):
 _COMMON = "--eval-split 3 --lr 0.02 --adam-eps 0.01 --batch-size 5 --micro-batch-tokens 50"
 _RL = "--max-new-tokens 6 --log-samples 99 --stop-ids " + " ".join(map(str, range(0, 256, 7)))
 _DATA = {"ppo": "prompts", "grpo": "prompts", "sft": "answers", "dpo": "pairs", "rm": "pairs"}
-_DATA["kto"] = "verdicts"
+_DATA |= {"kto": "verdicts", "distill": "prompts"}
 
 
 class Jobs:
@@ -68,6 +69,7 @@ class Jobs:
             f"--model {self.model(model)} --data {self.folder}/{_DATA[script]}.jsonl --steps 2",
             f"--device cpu --out-dir {out} {_COMMON}",
             f"{_RL} --reward {score}" if _DATA[script] == "prompts" else "",
+            f"--teacher {self.model('teacher')}" if script == "distill" else "",
             flags.format(reward=reward, score=score),
         ]
 

@@ -9,7 +9,7 @@ from string import Template
 import pytest
 from scripts import ROOT
 
-SCRIPTS = ("ppo", "grpo", "dpo", "kto", "sft", "rm")
+SCRIPTS = ("ppo", "grpo", "dpo", "kto", "distill", "sft", "rm")
 PAGES = {
     path.relative_to(ROOT).as_posix(): path.read_text(encoding="utf-8")
     for path in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]

@@ -13,6 +13,7 @@ SIZES = {
     "ppo": "--batch-size 2 --max-new-tokens 3 --critic policy --minibatch-size 1 --normalize-reward"
     " --kl-target 0.01 --kl-horizon 8",
     "grpo": "--batch-size 2 --max-new-tokens 3 --group-size 2",
+    "distill": "--batch-size 2 --max-new-tokens 3",
 }
 
 

@@ -14,7 +14,8 @@ ROOT = Path(__file__).resolve().parent.parent
 
 
 def _default_task(script):
-    return {"grpo": "arithmetic", "kto": "verdicts"}.get(script, "sentiment")
+    tasks = {"grpo": "arithmetic", "distill": "arithmetic", "kto": "verdicts"}
+    return tasks.get(script, "sentiment")
 
 
 def words(*parts):

@@ -17,6 +17,7 @@ import pytest
 import tyro
 from pages import FENCE, PAGES, SCRIPTS, commands
 from scripts import ROOT, flags, run, steps
+from tiny import make_model
 
 from infra.record import config
 from infra.rows.tasks import find_task
@@ -164,18 +165,21 @@ def scaled(tiny_lm, tiny_rm, serve, apart, graphs, sandbox, monkeypatch):
             **dict.fromkeys(["--data", "--eval-data"], lambda spec: stand_in_rows(spec, command)),
             **dict.fromkeys(["--out-dir", "--upload-to"], lambda s: "copy" if "://" in s else s),
             "--device": lambda _: "cpu",
+            **dict.fromkeys(["--teacher-prompt", "--teacher-system-prompt"], Path),  # as one word
         }
         words = ["--model", tiny_lm]
         for flag, values in command.options():
             words += [flag, *map(stand_ins.get(flag, str), values)]
         if command.program == "grpo" and not command.get("--reward"):
             words += ["--reward", reward("varied.py")]  # a random model solves no task
+        if command.program == "distill":
+            words += ["--teacher", make_model(Path("teacher"), seed=1)]
         args = flags(command.program, *words)
         words += ["--batch-size", min(args.batch_size, 2), "--max-rows 4 --max-eval-rows 1"]
         if hasattr(args, "sampling"):
             words += [
                 "--max-new-tokens",
-                max(4, args.overlong_buffer, args.sampling.min_new_tokens),
+                max(4, getattr(args, "overlong_buffer", 0), args.sampling.min_new_tokens),
             ]
         return [*words, "--steps", int(args.run.steps != 0)]
 

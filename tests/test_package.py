@@ -143,7 +143,7 @@ def test_help_version_and_mistakes(command, tmp_path):
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
     assert command("--version") == f"plainrlhf {version}\n"
     listed = {line.split()[0] for line in command("--help").splitlines() if line[:2] == "  "}
-    assert listed == {"ppo", "grpo", "dpo", "kto", "sft", "rm", "init"}
+    assert listed == {"ppo", "grpo", "dpo", "kto", "distill", "sft", "rm", "init"}
     assert "'pop' is not a command" in command("pop", code=2)
     assert "give a command" in command(code=2)
     for flags in ("init", "init a b", "init --force"):

@@ -46,7 +46,8 @@ class Compute:
     activation_checkpointing: bool = False  # Keep only each block's input; recompute the rest.
     # Keep in host memory: Adam's state; weights, but for the block at work; models not at work.
     offload: tuple[Literal["optimizer", "parameters", "idle"], ...] = ()
-    # Hold in int8: the reference, reward models, a copy of the policy to sample, LoRA's base.
+    # Hold in int8: the reference or teacher, reward models, a copy of the policy to sample, and
+    # LoRA's base.
     quantize: tuple[Literal["reference", "reward", "rollout", "base"], ...] = ()
 
     def __post_init__(self) -> None:

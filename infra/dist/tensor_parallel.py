@@ -120,6 +120,11 @@ def split_logprobs(
     return (holds.detach() * (log_w + logp)).sum(0), (log_w.exp() * (entropy - log_w)).sum(0)
 
 
+def from_all(group: dist.ProcessGroup, x: Tensor) -> Tensor:
+    """[...] -> [S, ...], with no gradient."""
+    return _all_gather(x[None].contiguous(), group)
+
+
 class _Exchange(torch.autograd.Function):
     @staticmethod
     def forward(

@@ -29,8 +29,9 @@ class EarlyStopping:
         """Take an evaluation's reward, or else its loss, and export the model if it is the best."""
         if not self._patience:
             return
-        loss = numbers.get("loss")
-        value = numbers.get("reward", None if loss is None else -loss)
+        value, loss = numbers.get("reward"), numbers.get("loss")
+        if value is None and loss is not None:
+            value = -loss
         self.since_best += 1
         if value is not None and (self.best is None or value > self.best + self._min_delta):
             self.best, self.best_step, self.since_best = value, step, 0

@@ -450,7 +450,7 @@ def test_kernels_are_checked_once_at_each_width_that_the_run_has(pretend_gpu, mo
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
-@pytest.mark.parametrize("script", ["ppo", "grpo", "dpo", "sft", "rm"])
+@pytest.mark.parametrize("script", ["ppo", "grpo", "dpo", "distill", "sft", "rm"])
 def test_every_script_trains_resumes_and_exports(train, capsys, script, device):
     edit_json(train.folder / "inputs/blank/config.json", hidden_size=64)  # for FlexAttention
     flags = f"--model inputs/blank --from-scratch --device {device} --resume"

@@ -28,6 +28,7 @@ ROLLOUTS = """--reward {reward} --max-new-tokens 4 --group-size 2 --no-stop-pena
 SWITCHES = {
     "ppo": ROLLOUTS + " --kl-target 1 --maxent-coeff 0.1 --process-reward {rm}",
     "grpo": ROLLOUTS + " --advantage reinforce++ --update-epochs 2",
+    "distill": "--teacher {lm} --reward {reward} --max-new-tokens 4 --divergence jsd",
 }
 ELSEWHERE = {
     *("config", "out_dir", "resume", "upload_to"),  # read before there is an Args, or by name
@@ -62,7 +63,9 @@ def unread(tiny_lm, tiny_rm, tmp_path):
         answers = {"chosen": " a", "rejected": " b"} if script == "dpo" else {"completion": " a"}
         rows = [{"prompt": str(i), "label": script == "sft" or i % 2, **answers} for i in range(6)]
         inputs = "--model", tiny_lm, "--data", write_lines(tmp_path / "rows.jsonl", rows)
-        switches = SWITCHES.get(script, "").format(reward=tmp_path / "varied.py", rm=tiny_rm)
+        switches = SWITCHES.get(script, "").format(
+            reward=tmp_path / "varied.py", rm=tiny_rm, lm=tiny_lm
+        )
         sizes = "--epochs 1 --batch-size 2 --device cpu --out-dir", tmp_path / "run"
         args = parse(module.Args, script, "sentiment", words(*inputs, *sizes, SHARED, switches))
         left = set(config.flatten(args))

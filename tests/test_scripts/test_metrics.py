@@ -8,7 +8,7 @@ from pages import PAGES, SCRIPTS
 from scripts import ROOT, read_lines
 
 ROWS = re.findall(
-    r"^\| (`.*?`) \| ((?:all|ppo|grpo|dpo|kto|sft|rm)[a-z, ]*) \|",
+    r"^\| (`.*?`) \| ((?:all|ppo|grpo|dpo|kto|distill|sft|rm)[a-z, ]*) \|",
     PAGES["docs/metrics.md"],
     re.MULTILINE,
 )

@@ -163,6 +163,37 @@ def dpo(spec: Spec, tokenizer: Any, watch: Stopwatch) -> Any:
     return trainer
 
 
+def distill(spec: Spec, tokenizer: Any, watch: Stopwatch) -> Any:
+    teacher = load(spec | {"model": spec["options"].pop("teacher")}, trained=False)
+    config = trl.DistillationConfig(
+        **common_settings(spec),
+        max_steps=spec["steps"],
+        beta=1.0,  # the reverse KL
+        temperature=spec["temperature"],
+        max_completion_length=spec["new_tokens"],
+        generation_kwargs={"min_new_tokens": spec["new_tokens"]},
+        disable_dropout=True,
+        shuffle_dataset=False,
+        pad_to_multiple_of=None,
+    )
+    # It samples once for each row, so a group is a row that is repeated.
+    rows = Dataset.from_list([row for row in spec["rows"] for _ in range(spec["group_size"])])
+    trainer: Any = trl.DistillationTrainer(
+        load(spec, trained=True), teacher, config, rows, processing_class=tokenizer
+    )
+    sample = trainer._generate_single_turn
+
+    def recorded(prompts: list[list[int]], *args: Any, **kwargs: Any) -> Any:
+        responses = sample(prompts, *args, **kwargs)
+        for prompt, group in groupby(zip(prompts, responses, strict=True), key=lambda x: x[0]):
+            watch.lengths[-1].append((len(prompt), [len(response) for _, response in group]))
+        return responses
+
+    trainer._generate_single_turn = watch.timed("generate", recorded)
+    watch.update_starts_with(trainer.model.get_input_embeddings())
+    return trainer
+
+
 def ppo(spec: Spec, tokenizer: Any, watch: Stopwatch) -> Any:
     from trl.experimental.ppo import PPOConfig, ppo_trainer
 
@@ -210,7 +241,8 @@ def main() -> None:
     spec, watch = json.loads(Path("spec.json").read_text()), Stopwatch()
     _lent = _SETUP["lend_savings"](spec["head_skip"], spec["onednn"])
     tokenizer = transformers.AutoTokenizer.from_pretrained(spec["model"])
-    trainer = {"grpo": grpo, "dpo": dpo, "ppo": ppo}[spec["script"]](spec, tokenizer, watch)
+    make = {"grpo": grpo, "dpo": dpo, "distill": distill, "ppo": ppo}[spec["script"]]
+    trainer = make(spec, tokenizer, watch)
     trainer.add_callback(watch)
     trainer.train()
     measured = watch.starts[0], watch.seconds, watch.phases, watch.lengths

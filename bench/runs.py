@@ -22,7 +22,8 @@ from infra.text.tokenizer import load_tokenizer
 
 ROOT = Path(__file__).resolve().parent.parent
 _LR = 1e-6
-_PEERS = {"grpo": "1.20.*", "dpo": "1.20.*", "ppo": "1.12.0"}  # the last TRL with PPO
+# 1.12.0 is the last TRL with PPO.
+_PEERS = {"grpo": "1.20.*", "dpo": "1.20.*", "distill": "1.20.*", "ppo": "1.12.0"}
 
 
 @dataclass
@@ -45,8 +46,9 @@ def command(job: Job, folder: Path, flags: Sequence[str] = (), checkout: Path = 
     words += ["--data", job.data, "--no-shuffle", "--cache-dir", folder / "cache"]
     words += ["--out-dir", folder / "run", "--steps", job.steps, "--lr", _LR]
     words += ["--batch-size", len(work.lengths), "--lora-rank", job.lora_rank]
-    if work.script != "dpo":
+    if work.script in ("grpo", "ppo"):
         words += ["--reward", job.reward, "--kl-coeff", work.kl_coeff, "--update-epochs", 1]
+    if work.script != "dpo":
         words += ["--group-size", work.group_size, "--temperature", work.temperature]
         words += ["--log-samples", len(work.lengths) * work.group_size]
         words += ["--max-new-tokens", work.new_tokens]
@@ -162,7 +164,7 @@ def run_peer(
     """
     work, compute, peer = job.work, Compute(), installed or "trl"
     python = sys.executable if installed else peer_python(work.script)
-    rows = len(work.lengths) * (work.group_size if work.script == "grpo" else 1)
+    rows = len(work.lengths) * (work.group_size if work.script in ("grpo", "distill") else 1)
     on_cpu = compute.torch_device.type == "cpu"
     micro_batch = min(rows, micro_batch or (on_cpu and work.peer_micro_batch) or rows)
     if rows % micro_batch:

@@ -24,7 +24,7 @@ Lengths = list[tuple[int, list[int]]]
 
 @dataclass(frozen=True)
 class Workload:
-    script: Literal["grpo", "dpo", "ppo"]
+    script: Literal["grpo", "dpo", "ppo", "distill"]
     lengths: Lengths  # with `stop_one_in`, the responses' are upper limits
     kl_coeff: float = 0.04
     # One token in this many ends a response. Sampling is then so hot that all tokens are equally

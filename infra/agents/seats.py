@@ -13,6 +13,7 @@ import torch
 from infra.agents.workers import Job, Lane
 from infra.errors import require
 from infra.text.call_syntax import Call
+from infra.text.dialogue import valid_text
 
 HOOKS = ("reset", "get_reward", "get_reply")  # an environment's other public methods are tools
 UNKNOWN = "an unknown tool"
@@ -93,11 +94,17 @@ def _not_found(name: str) -> None:
 def _content(value: Any) -> str:
     """A list of text parts is their text, as a template would join it."""
     if value and isinstance(value, list):
-        kinds = {part.get("type") if isinstance(part, dict) else None for part in value}
+        kinds = set(map(_kind_of_part, value))
         require("image" not in kinds, "it returned an image, which a text model cannot read")
         if kinds == {"text"}:
-            return "".join(part["text"] for part in value)
-    return str(value)
+            value = "".join(part["text"] for part in value)
+    return valid_text(str(value))
+
+
+def _kind_of_part(part: Any) -> str | None:
+    """None for a record that merely has a `type`."""
+    kind = part.get("type") if isinstance(part, dict) else None
+    return kind if kind in ("text", "image") and kind in part else None
 
 
 def _observation(value: Any) -> str:
@@ -110,7 +117,7 @@ def _reply(value: Any) -> tuple[str | None, float | None]:
     reply, reward = value if isinstance(value, tuple) and len(value) == 2 else (value, None)
     fine = reply is None or isinstance(reply, str)
     require(fine, f"it returned {type(reply).__name__}; return text, None, or (either, a reward)")
-    return reply, _number(reward)
+    return reply and valid_text(reply), _number(reward)
 
 
 def _number(value: Any) -> float | None:

@@ -1,5 +1,7 @@
 """Run users' tools beside the generator, each within a time limit."""
 
+import contextvars
+import ctypes
 import inspect
 import os
 import queue
@@ -8,6 +10,7 @@ import time
 import weakref
 from collections.abc import Callable
 from concurrent import futures
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -18,11 +21,11 @@ from infra.errors import UsageError, notify_once
 from infra.rows.tasks import describe
 from infra.scoring.guard import TimeLimit, guarded
 from infra.scoring.waiting import awaited
+from infra.text.dialogue import valid_text
 
 # A rollout waits this many seconds in all for tools to answer at once, and a little more per call.
 # Such tools then never change which rows are decoded together, so a resumed run is exact.
 _PATIENCE, _PATIENCE_PER_CALL = 0.25, 0.003
-_THREAD_BOUND = ("signal only works in main thread", "SQLite objects created in a thread")
 
 
 class Lane:
@@ -35,21 +38,30 @@ class Lane:
     def _open(self) -> None:
         self._work: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
+        run = contextvars.copy_context().run  # with settings such as `decimal`'s precision
         # A daemon, unlike an executor's threads: one that hangs cannot keep the process alive.
-        threading.Thread(target=_serve, args=[self._work, gpu], daemon=True).start()
+        self._thread = threading.Thread(target=run, args=[_serve, self._work, gpu], daemon=True)
+        self._thread.start()
         weakref.finalize(self, self._work.put, None)
 
     def run(self, work: Callable[[], None]) -> None:
         self._work.put(work)
 
-    def leave_thread(self) -> None:
+    def leave_thread(self, interrupt: bool) -> None:
+        """A loop that went on would take the interpreter's lock after each of torch's calls."""
+        if interrupt and self._thread.is_alive():  # it strikes when Python code next runs there
+            ident, error = ctypes.c_ulong(self._thread.ident or 0), ctypes.py_object(SystemExit)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, error)
         self._work.put(None)
         self.spoilt = True
         self._open()
 
 
 def _serve(work: "queue.SimpleQueue[Callable[[], None] | None]", gpu: int) -> None:
-    with torch.cuda.device(gpu):  # a new thread would take GPU 0 on every rank
+    with (
+        torch.cuda.device(gpu),
+        suppress(SystemExit),
+    ):  # a new thread would take GPU 0 on every rank
         while task := work.get():
             task()
             del task  # which may hold the lane
@@ -62,6 +74,10 @@ class Job(NamedTuple):
     convert: Callable[[Any], Any] = str  # checks the value, and makes it fit to send to a rank
     file: str = ""  # of the user's code
     counted: bool = False  # if it fails, the run goes on
+
+    @property
+    def is_plain(self) -> bool:
+        return not inspect.iscoroutinefunction(getattr(self.call, "func", self.call))
 
 
 class Result(NamedTuple):
@@ -112,9 +128,9 @@ class Workers:
         self._started[key] = started = _Started(job, future, time.monotonic())
         if not self._leads:
             return
-        is_plain = not inspect.iscoroutinefunction(getattr(job.call, "func", job.call))
-        if (is_plain and not self._threads) or job.name in self._on_main_thread:
+        if (job.is_plain and not self._threads) or job.name in self._on_main_thread:
             future.set_result(_outcome(job, self._seconds))
+            self.idle_seconds += time.monotonic() - started.at
             return
         seconds = self._seconds
         job.lane.run(lambda: future.set_result(_outcome(job, seconds)))
@@ -137,7 +153,7 @@ class Workers:
             job = self._started.pop(key).job
             self._durations.append(result.seconds)
             if result.timed_out:
-                job.lane.leave_thread()
+                job.lane.leave_thread(interrupt=job.is_plain)  # an async one is cancelled
             if result.error is not None and job.counted and job.name not in self._noted:
                 self._noted.add(job.name)  # shown once, since it may be the function's own fault
                 notify_once(f"A call of {job.name} failed; others are only counted: {result.cause}")
@@ -145,12 +161,12 @@ class Workers:
 
     def all(self, jobs: list[Job]) -> list[Result]:
         """Run them side by side, and wait for the last."""
-        results: dict[int, Result] = {}
+        results, patience = dict[int, Result](), self._patience
         for key, job in enumerate(jobs):
             self.start(key, job)
         while self.busy:
             results.update(self.results(wait=True))
-        self._durations.clear()  # which are about the jobs that run beside the generator
+        self._patience, self._durations = patience, []  # these are for jobs beside the generator
         return [results[key] for key in range(len(jobs))]
 
     def _ended(self, wait: bool) -> list[tuple[int, Result]]:
@@ -169,8 +185,9 @@ class Workers:
 
     def _settled(self, job: Job, result: Result) -> Result:
         if result.needs_main_thread and job.name not in self._on_main_thread:
+            cause = result.cause or f"it returned {result.value!r:.200}"
             notify_once(
-                f"{job.name} works only on the main thread ({result.cause}). The calls that failed "
+                f"{job.name} works only on the main thread ({cause}). The calls that failed "
                 "are repeated there, as later ones will be, and nothing else runs meanwhile."
             )
             self._on_main_thread.add(job.name)
@@ -178,12 +195,26 @@ class Workers:
 
 
 def _late(seconds: float) -> Result:
+    TimeLimit.has_struck = True  # so the exit will not wait for what the job has started
     error = f"no result within --tool-timeout {seconds:g}"
     return Result(error=error, cause=error, timed_out=True, seconds=seconds)
 
 
+def _thread_bound(job: Job, *told: object) -> bool:
+    """Whether it failed for its thread. It may wrap that error in its own, or return it as text."""
+    thread = threading.current_thread()
+    if thread is threading.main_thread() or job.lane.spoilt or not job.is_plain:
+        return False
+    signs = (
+        "signal only works in main thread",
+        f"and this is thread id {thread.ident}",  # SQLite's
+        f"no current event loop in thread {thread.name!r}",
+    )
+    return any(sign in str(words)[:300] for words in told for sign in signs)
+
+
 def _outcome(job: Job, seconds: float) -> Result:
-    """On the main thread, a job is interrupted at the limit. On another, it is left behind."""
+    """On the main thread, a job is interrupted at the limit. On another, `results` sees to that."""
     began, process = time.monotonic(), os.getpid()
     on_main = threading.current_thread() is threading.main_thread()
     try:
@@ -192,7 +223,8 @@ def _outcome(job: Job, seconds: float) -> Result:
             value = awaited(value, seconds)
             if isinstance(value, BaseException):
                 raise value
-        return Result(job.convert(value), seconds=time.monotonic() - began)
+        value = job.convert(value)
+        return Result(value, None, "", False, time.monotonic() - began, _thread_bound(job, value))
     except TimeLimit:
         return _late(seconds)
     except BaseException as error:  # exit() in a tool must not end the run
@@ -201,5 +233,7 @@ def _outcome(job: Job, seconds: float) -> Result:
         if os.getpid() != process:  # nor may a child of os.fork() go on as a second run
             os._exit(int(getattr(error, "code", 1) not in (0, None)))
         cause = str(error) if isinstance(error, UsageError) else describe(error, job.file)
-        bound = not (on_main or job.lane.spoilt) and str(error).startswith(_THREAD_BOUND)
-        return Result(None, str(error), cause[:1000], False, time.monotonic() - began, bound)
+        bound = _thread_bound(job, error, error.__cause__, error.__context__)
+        return Result(
+            None, valid_text(str(error)), cause[:1000], False, time.monotonic() - began, bound
+        )

@@ -78,6 +78,7 @@ def _call(value: Any, key: str) -> Call:
     arguments = value.get(key, {})
     if not isinstance(arguments, dict) or not _is_plain(arguments, _DEEPEST):
         raise ValueError("its arguments are no plain JSON object")
+    json.dumps(value, ensure_ascii=False).encode()  # which raises at an escape such as \ud800
     if key not in value and value.keys() - {"name", "id", "type"}:
         raise ValueError("its arguments are under another key")
     return {"type": "function", "function": {"name": value["name"], "arguments": arguments}}

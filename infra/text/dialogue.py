@@ -82,6 +82,11 @@ class Dialogue:
         return ids if len(ids) <= room else None
 
 
+def valid_text(text: str) -> str:
+    """With no lone surrogate, such as a file's name may hold, and no tokenizer takes."""
+    return re.sub("[\ud800-\udfff]", "\ufffd", text)
+
+
 def find_syntax(tokenizer: Tokenizer, tools: list[Any]) -> Syntax:
     """The one that reads back a call which the template has written."""
     renderer, name = Renderer(tokenizer, tools, {}), tools[0]["function"]["name"]
@@ -117,7 +122,7 @@ class _Text:
         self._seam = "SEAM" + "7" * (longest + 1) + "X"  # which is in none of it
 
     def defused(self, text: str) -> str:
-        text = re.sub("[\ud800-\udfff]", "\ufffd", text)
+        text = valid_text(text)
         tokens = zip(*self._tokenizer.encode_spans(text, add_special=False), strict=True)
         # A marker may take in the blank space around it.
         markers = (span for id_, span in tokens if id_ in self._tokenizer.marker_ids)

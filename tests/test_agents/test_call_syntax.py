@@ -77,6 +77,7 @@ def test_any_text_gives_calls_or_stays_as_it_is(name):
         (HERMES, '<tool_call>{"name": "f", "args": {"a": 1}}</tool_call>', True),
         (HERMES, '<tool_call>{"name": "f", "arguments": {"a": NaN}}</tool_call>', True),
         (HERMES, '<tool_call>{"name": "f"}</tool_call><tool_call>oops</tool_call>', True),
+        (HERMES, '<tool_call>{"name": "f", "arguments": {"a": "\\ud800"}}</tool_call>', True),
         (HERMES, '{"name": "f", "arguments": {}}', False),
         (LLAMA, '{"name": "Ada", "born": 1815}', False),
         (LLAMA, '{"name": "f", "parameters": {}} and then', True),

@@ -93,7 +93,7 @@ def make_example(
 
 def _opening(columns: shapes.Columns) -> shapes.Row:
     """An episode is a chat. Its prompt may be left for the environment to write."""
-    row = shapes.parse(columns, "prompts") if shapes.has_prompt(columns) else shapes.Row("")
+    row = shapes.parse(columns | ({} if shapes.has_prompt(columns) else {"prompt": ""}), "prompts")
     is_text = isinstance(row.prompt, str)
     return replace(row, prompt=[{"role": "user", "content": row.prompt}]) if is_text else row
 

@@ -164,7 +164,7 @@ class Tokenised:
                 raise UsageError(f"{place}: {error}") from error
             names |= dict.fromkeys(example.row)
             kept, pairs = kept + 1, len(example.samples) == 2
-            yield record, _group(example)
+            yield record, _group(example, self._recipe.toolsets is not None)
             if kept == self._limit:
                 break
         remarks = {note: notes.pop(note) for note in list(notes) if not note.startswith(_DIGESTED)}
@@ -259,9 +259,11 @@ def _record(example: Example, prepared: shapes.Columns | None) -> bytes:
     return to_record(header + (counts if any(counts) else []), lists)
 
 
-def _group(example: Example) -> int:
+def _group(example: Example, opens_episode: bool) -> int:
     """A hash of the prompt; of the whole text, where the row has no prompt of its own."""
     prompt = example.row["prompt"] or [example.prompt, *(s.response for s in example.samples)]
+    if opens_episode and not prompt[-1]["content"]:  # an environment writes it, from the row
+        prompt = example.row
     text = json.dumps(prompt, sort_keys=True, default=str)
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little")
 

@@ -1,6 +1,7 @@
 """Score responses, or each of their steps, with a reward model."""
 
 import functools
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -21,6 +22,7 @@ from infra.hf.weights import check_model, load_scalar
 from infra.rows.shapes import template_inputs
 from infra.scoring.reward_function import Completion, checked
 from infra.storage.urls import redact
+from infra.text.calls import edited, function_of
 from infra.text.chat import Message
 from infra.text.encode import encode_responses, step_ends
 from infra.text.omissions import EmptiedReply
@@ -40,13 +42,48 @@ def _or_blank(read: Callable[[Any, Completion], _T], prompt: Any, completion: Co
         return read(prompt, replace(completion, text=" "))
 
 
-def _turns(completion: Completion) -> list[Message]:
-    """Some templates refuse an empty turn, and an episode's text as a whole is seldom empty."""
-    blank = " " if completion.transcript else ""
-    return [
-        turn if turn["content"] or "tool_calls" in turn else turn | {"content": blank}
-        for turn in completion.turns
-    ]
+def _turns(completion: Completion, own: Tokenizer) -> list[Message]:
+    """An episode's, in a form that the template of `own` writes in full."""
+    turns = completion.turns
+    for turn in turns if completion.transcript else ():
+        if turn["role"] != "assistant":  # a tool's text must forge no turn here either
+            text = turn["content"]
+            turn["content"] = own.control_pattern.sub(lambda m: f"{m[0][0]} {m[0][1:]}", text)
+        if not turn["content"] and "tool_calls" not in turn:  # which some templates refuse
+            turn["content"] = " "
+    return turns if _writes_calls(own, turns) else _in_words(turns)
+
+
+def _writes_calls(own: Tokenizer, turns: list[Message]) -> bool:
+    """Some templates pass over calls or results, and some refuse two calls in a turn."""
+    chat, marks = [{"role": "user", "content": "Question"}], list[str]()
+
+    def mark() -> str:
+        marks.append(f"Q7{len(marks)}Q")
+        return marks[-1]
+
+    for turn in turns:
+        if "tool_calls" in turn:
+            turn = turn | {"tool_calls": [edited(c, name=mark()) for c in turn["tool_calls"]]}
+        chat.append(turn | {"content": mark()} if turn["role"] == "tool" else turn)
+    try:
+        text = own.render(chat, False) if marks else ""
+    except UsageError:
+        return False
+    return all(mark in text for mark in marks)
+
+
+def _in_words(turns: list[Message]) -> list[Message]:
+    """Calls become lines of JSON in the assistant's text, and their results a user's message."""
+    plain: list[Message] = []
+    for role, run in groupby(turns, lambda turn: turn["role"]):
+        lines = []
+        for turn in run:
+            calls = map(function_of, turn.get("tool_calls", ()))
+            lines += [turn["content"], *(json.dumps(call, ensure_ascii=False) for call in calls)]
+        role = "user" if role == "tool" else role
+        plain.append({"role": role, "content": "\n".join(filter(None, lines))})
+    return plain
 
 
 class _ScalarModel:
@@ -135,7 +172,7 @@ class RewardModel(_ScalarModel):
 
     def _whole_chat(self, prompt: list[Message], completion: Completion) -> list[int]:
         """As transformers reads it: all that the template writes, less any padding at the end."""
-        chat, (first, *later) = list(prompt), _turns(completion)
+        chat, (first, *later) = list(prompt), _turns(completion, self._own)
         begun = chat.pop() if chat[-1]["role"] == "assistant" else {}  # the response continues it
         chat += [
             begun | first | {"content": (begun.get("content") or "") + first["content"]},
@@ -167,7 +204,7 @@ class RewardModel(_ScalarModel):
         if not isinstance(prompt, str) and not own.has_template:
             raise UsageError("it has no chat template; put a chat_template.jinja in its folder")
         add_eos = finished or not text.strip()  # blank text may have no token to be read at
-        response = _turns(completion) if completion.transcript else text
+        response = _turns(completion, own) if completion.transcript else text
         tools, extras = template_inputs(completion.row)
         return encode_responses(own, prompt, [response], add_eos, tools, extras, None, False)[0]
 

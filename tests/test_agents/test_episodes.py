@@ -72,6 +72,19 @@ class Broken:
     def get_reward(self):
         return float("nan")
 
+class Hoarder:
+    def reset(self, things, **row):
+        things.append(len(things))
+        return f" {things} {sorted(row)}"
+
+    def keep(self, things: list) -> None:
+        """Take them.
+
+        Args:
+            things: Any.
+        """
+        things.clear()
+
 BOTH = {"shop": Shop, "bird": lambda: Parrot()}
 '''
 
@@ -204,6 +217,24 @@ def test_rows_pick_among_environments(play):
         assert list(map(contents, samples.values())) == [["{'left': 1}"], ["aa?"]]
         parts = [trace.steps[0][f"reward/{name}"] for name in ("Shop", "Parrot", "turns_2")]
         assert parts == [0.5, 0.5, 1.0]
+
+
+def test_an_environment_gets_its_own_copy_of_a_row_and_of_a_calls_arguments(play):
+    rows = [{"prompt": "Go on", "environment": "h", "things": []}]
+    turns = {"Go on": [hermes("keep", things=[1]), "Ok"]}
+    trace, _ = play(turns, "--env h=mine.py:Hoarder --reward mine.py:length", rows=rows)
+    for sample in trace.samples():
+        assert "Go on [0] ['prompt']" in sample["prompt"]
+        assert sample["messages"][0]["tool_calls"][0]["function"]["arguments"] == {"things": [1]}
+
+
+def test_a_reply_is_kept_only_if_it_leaves_a_token_to_sample(play):
+    turns = {"Try": ["more", "end"]}
+    whole = play(turns, "--env mine.py:Desk")[1]["Try"]
+    before = len(whole["response_ids"]) - len(stretches(whole, True)[1])
+    for limit, ending in (before, "no_room"), (before + 1, "cut_off"):
+        _, samples = play(turns, f"--env mine.py:Desk --max-new-tokens {limit}")
+        assert samples["Try"]["ending"] == ending
 
 
 def test_others_decode_while_one_waits_and_the_order_of_answers_changes_nothing(

@@ -50,7 +50,7 @@ class Args:
     model: str = MODEL  # The student.
     teacher: str = TeacherArgs.teacher  # Its teacher.
     steps: Size = 3  # Steps per process. The first is not counted.
-    peer_micro_batch: Size | None = None  # TRL's rows in a pass; by default its fastest here.
+    peer_micro_batch: Size | None = None  # TRL's rows in a pass; by default the workload's.
     stock: bool = False  # Also time TRL with nothing lent to it.
     memory: bool = True  # Measure the kernel's peak, at the two models' sizes.
     tokens: Size = 2048  # Rows of hidden states for that.

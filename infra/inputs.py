@@ -25,6 +25,7 @@ from infra.errors import UsageError, notify, require
 from infra.flags import Count, Positive, only_with
 from infra.hf import weights
 from infra.hf.adapter import Adapter, base_of, find_adapter, has_tokenizer, tokenizer_of
+from infra.hf.family_config import FamilyConfig
 from infra.moved import find_name
 from infra.optim import CriticOptimArgs, OptimArgs, Optimizer
 from infra.rows.dataset import DataArgs, Dataset, load_data
@@ -106,6 +107,11 @@ class Setup:
             keep_freed_memory()
             yield_when_busy()
         self.config = weights.check_model(models.model, head, models.from_scratch)
+        require(
+            not (compute.compile and isinstance(self.config, FamilyConfig)),
+            "--compile fuses only the blocks of Llama, Mistral and Qwen, not those of "
+            f"{redact(models.model)}; leave it out",
+        )
         if self._lora and self._lora.targets:
             weights.check_targets(models.model, self.config, self._lora)
         self.compute.checked_head(self.config.hidden_size)  # refuses kernels that cannot run here

@@ -27,7 +27,14 @@ def use_onednn(model: nn.Module) -> None:
         vars(linear)["forward"] = functools.partial(_linear, linear._parameters)
 
 
+def on_rows(product: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """A product for x [B, in], on any leading dimensions: transformers' blocks have two."""
+    return product(x) if x.ndim <= 2 else product(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
+
+
 def _linear(parameters: dict[str, Any], x: Tensor) -> Tensor:
+    if x.ndim > 2:
+        return on_rows(functools.partial(_linear, parameters), x)
     weight, bias = parameters["weight"], parameters["bias"]
     if not onednn.takes(x, weight) or torch.is_autocast_enabled("cpu"):
         return F.linear(x, weight, bias)
@@ -66,7 +73,7 @@ def thin_linears(model: nn.Module) -> Iterator[None]:
     linears = _linears(model) if torch.backends.mkl.is_available() else []
     before = [vars(linear).get("forward") for linear in linears]
     for linear in linears:
-        vars(linear)["forward"] = _for_decoding(linear)
+        vars(linear)["forward"] = functools.partial(on_rows, _for_decoding(linear))
     try:
         yield
     finally:

@@ -21,9 +21,10 @@ def float32_head(
         return head
     # 16-bit operands take the branch of `multiply` that the Triton kernel's check has covered.
     weight = head.weight.to(dtype).to(torch.float32 if fused is torch_logprobs else dtype)
+    finish: Callable[[Tensor], Tensor] = getattr(head, "finish", lambda x: x)  # a bias, a soft cap
 
     def logits(hidden: Tensor) -> Tensor:
         out = hidden.new_empty(len(hidden), len(weight), dtype=torch.float32)
-        return multiply(hidden.to(dtype).to(weight.dtype), weight.T, 1.0, out)
+        return finish(multiply(hidden.to(dtype).to(weight.dtype), weight.T, 1.0, out))
 
     return logits

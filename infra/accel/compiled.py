@@ -17,7 +17,7 @@ from model import Attend, Block, Transformer
 
 def compile_blocks(model: Transformer) -> None:
     """No module is wrapped, so parameters keep their names."""
-    for block in model.layers:
+    for block in model.layers if getattr(model, "compilable", True) else ():
         block.forward = MethodType(_forward, block)
 
 

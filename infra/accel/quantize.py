@@ -11,7 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from infra.dist.matrices import matrix_test
 from infra.errors import UsageError, notify_once
+from kernels.cpu_linear import on_rows
 from kernels.int8 import Int8Product, cpu_int8, torch_int8
 from kernels.select import Choice, KernelUnavailable, select_int8
 from model import Transformer
@@ -62,6 +64,8 @@ class Int8Linear(nn.Module):
         self.bias, self.product = bias, product
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.ndim > 2:
+            return on_rows(self.forward, x)
         y = _Product.apply(x.to(self.scale.dtype), self.weight, self.scale, self.product)
         return y if self.bias is None else y + self.bias.to(y.dtype)
 
@@ -79,10 +83,12 @@ def checked_product(kernels: Choice, device: torch.device, dtype: torch.dtype) -
 
 def projections(model: Transformer) -> list[str]:
     """The names of the blocks' full-size linear layers, which hold nearly all the weights."""
+    is_matrix = matrix_test(model)
     return [
         name
         for name, module in model.named_modules()
-        if name.endswith(("_proj", "_proj.base")) and isinstance(module, nn.Linear | Int8Linear)
+        if isinstance(module, nn.Linear | Int8Linear) and is_matrix(f"{name}.weight")
+        if not name.endswith("lm_head")
     ]
 
 

@@ -21,7 +21,7 @@ from torch.distributed.fsdp import (
 
 from data import Batch
 from infra.dist import own_weights, tensor_parallel
-from infra.dist.matrices import is_matrix
+from infra.dist.matrices import matrix_test
 from infra.dist.rank_batches import RankBatch, padded
 from infra.dist.ranks import world
 from infra.errors import UsageError, notify, require
@@ -77,7 +77,7 @@ def shard(
 
 
 def _fully_shard(model: Transformer, mesh: DeviceMesh, offload: bool) -> None:
-    small = {p for name, p in model.named_parameters() if not is_matrix(name)}
+    small = {p for name, p in model.named_parameters() if not matrix_test(model)(name)}
     for module in (*model.layers, model):  # the root takes embedding and head, which may be tied
         sharded = fully_shard(
             module,
@@ -99,6 +99,7 @@ def _count_once(model: Transformer, mesh: DeviceMesh, defer: bool) -> None:
     """Make each backward pass count once, and have the small weights' gradients summed after it."""
     replicas, shards, tp = mesh.shape
     born_with = {name for name, _ in model.named_parameters()}
+    is_matrix = matrix_test(model)
     matrices = set(filter(is_matrix, born_with))  # what a script attaches later is small too
 
     def watch(model: Transformer, args: Any, kwargs: Any, output: Output) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from infra.accel.lora import Lora, adapters
 from infra.accel.quantize import projections
 from infra.errors import UsageError, require
+from infra.hf.family_model import FamilyModel
 from infra.hf.tensor_files import MODEL_FILES, Tensors, list_tensors, some
 from infra.storage.model_files import ModelFiles
 from infra.storage.urls import redact
@@ -135,11 +136,21 @@ def has_tokenizer(name: str) -> bool:
     return any(map(ModelFiles(name).find, ["tokenizer.json", "tokenizer.model"]))
 
 
+def peft_name(model: Transformer, key: str) -> str:
+    """Of a module or a weight in the blocks."""
+    return (
+        model.their_name(key, for_peft=True) if isinstance(model, FamilyModel) else f"model.{key}"
+    )
+
+
 def peft_config(model: Transformer, base: str) -> dict[str, Any]:
     """The adapter_config.json of a model's adapters."""
     layers, is_lm = adapters(model), model.lm_head is not None
     lora, kinds = next(iter(layers.values())).lora, {name.rpartition(".")[2] for name in layers}
     alike = {name for name, _ in model.named_modules() if name.rpartition(".")[2] in kinds}
+    family = model if isinstance(model, FamilyModel) else None
+    # Short names would reach other modules too, such as a vision tower's.
+    short = alike == layers.keys() and not (family and family.config.nested)
     place = {_BASE: os.path.abspath(base) if os.path.isdir(base) else redact(base)}
     if repo := ModelFiles(base).repo:
         place = {_BASE: repo.name, "revision": repo.commit}
@@ -150,7 +161,8 @@ def peft_config(model: Transformer, base: str) -> dict[str, Any]:
         "r": lora.rank,
         "lora_alpha": lora.alpha,
         **({"use_rslora": True} if lora.stabilised else {}),
-        "target_modules": sorted(kinds if alike == layers.keys() else layers),
+        "target_modules": sorted(kinds if short else (peft_name(model, name) for name in layers)),
+        **({"fan_in_fan_out": True} if family and family.transposed else {}),
         "modules_to_save": None if is_lm else ["score"],
         "inference_mode": True,
     }

@@ -1,9 +1,7 @@
 """Write a model in Hugging Face's format, so that transformers 4 and 5 load it as it is."""
 
 import json
-import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,9 +15,12 @@ from infra.accel.lora import LoraLinear, adapters
 from infra.accel.quantize import Int8Linear
 from infra.dist import ranks
 from infra.dist.dtensors import lending, whole
-from infra.dist.matrices import is_matrix
-from infra.hf.adapter import base_of, peft_config
-from infra.hf.model_config import raw_config, rope_parameters
+from infra.dist.matrices import matrix_test
+from infra.hf.adapter import base_of, peft_config, peft_name
+from infra.hf.family_model import FamilyModel
+from infra.hf.family_tensors import architecture, for_files
+from infra.hf.model_config import is_native, raw_config, rope_parameters
+from infra.hf.tensor_files import Pending
 from infra.storage.model_files import ModelFiles
 from infra.text.tokenizer import Tokenizer
 from model import Transformer
@@ -37,19 +38,6 @@ _SOURCE_ONLY = ("_name_or_path", "auto_map", "transformers_weights")
 _LABEL_KEYS = ("id2label", "label2id", "num_labels", "problem_type", "step_separator")
 _HEADS = ("lm_head.weight", "score.weight")
 _DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
-
-
-@dataclass(frozen=True)
-class _Pending:
-    """A tensor that is made only when its turn to be written comes."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    make: Callable[[], Tensor]
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
 
 
 def export(
@@ -81,7 +69,7 @@ def _describe(
 ) -> int:
     """Write the tokenizer and the configs. Returns the number of tokens that they promise."""
     is_lm = model.lm_head is not None
-    raw = raw_config(source)
+    raw = json.loads(model.config.source) if isinstance(model, FamilyModel) else raw_config(source)
     generation = ModelFiles(base_of(source)).read_json("generation_config.json") or {}
     folder.mkdir(parents=True, exist_ok=True)
     for pattern in _STALE:
@@ -108,6 +96,8 @@ def _config(model: Transformer, raw: dict[str, Any]) -> dict[str, Any]:
     config = {key: value for key, value in raw.items() if key not in _SOURCE_ONLY + _LABEL_KEYS}
     head = "SequenceClassification" if model.lm_head is None else "CausalLM"
     config["architectures"] = [f"{raw['model_type'].capitalize()}For{head}"]
+    if isinstance(model, FamilyModel):
+        config["architectures"] = [architecture(model.config, model.lm_head is not None)]
     config["tie_word_embeddings"] = model.config.tied
     # With no version, or a late 4.57, that release takes any large tokenizer for Mistral's faulty
     # one. A real Mistral's may be that one, and so keeps whatever its source said.
@@ -119,20 +109,21 @@ def _config(model: Transformer, raw: dict[str, Any]) -> dict[str, Any]:
         config["score_at"] = "end_token"  # transformers' own reward models are read further on
 
     # Both versions' forms: each silently falls back on defaults where it misses its own.
+    config |= {"dtype": "float32", "torch_dtype": "float32"}
+    if not is_native(raw):
+        return config
     rope = rope_parameters(raw)
     scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
     return config | {
-        "dtype": "float32",
         "rope_parameters": rope,
-        "torch_dtype": "float32",
         "rope_theta": rope["rope_theta"],
         "rope_scaling": None if rope["rope_type"] == "default" else scaling,
     }
 
 
-def _as_held(tensor: Tensor) -> _Pending:
+def _as_held(tensor: Tensor) -> Pending:
     dtype = tensor.dtype if tensor.dtype in _DTYPE_NAMES else torch.float32
-    return _Pending(tuple(tensor.shape), dtype, lambda: whole(tensor))
+    return Pending(tuple(tensor.shape), dtype, lambda: whole(tensor))
 
 
 def _plain_matrix(layer: LoraLinear | Int8Linear) -> Tensor:
@@ -140,37 +131,40 @@ def _plain_matrix(layer: LoraLinear | Int8Linear) -> Tensor:
         return layer.merged() if isinstance(layer, LoraLinear) else layer.expanded()
 
 
-def _tensors(model: Transformer, vocab_size: int) -> dict[str, _Pending]:
+def _tensors(model: Transformer, vocab_size: int) -> dict[str, Pending]:
     """By Hugging Face's names, with the matrices that the model's products see."""
+    scales = {f"{name}.scale" for name, m in model.named_modules() if isinstance(m, Int8Linear)}
     state = {
         key.replace(".base.", "."): _as_held(tensor)
         for key, tensor in model.state_dict().items()
-        if ".lora_" not in key and not key.endswith(".scale")
+        if ".lora_" not in key and key not in scales
     }
-    for key in filter(is_matrix, state) if model.compute_dtype != torch.float32 else ():
+    for key in filter(matrix_test(model), state) if model.compute_dtype != torch.float32 else ():
         state[key] = replace(state[key], dtype=model.compute_dtype)
     for name, layer in model.named_modules():
         if isinstance(layer, LoraLinear | Int8Linear) and not name.endswith(".base"):
             dtype = torch.float32 if isinstance(layer, LoraLinear) else layer.scale.dtype
             key = f"{name}.weight"
-            state[key] = _Pending(state[key].shape, dtype, partial(_plain_matrix, layer))
+            state[key] = Pending(state[key].shape, dtype, partial(_plain_matrix, layer))
     if new_rows := vocab_size - model.config.vocab_size:
         old = state["embed_tokens.weight"]
-        state["embed_tokens.weight"] = _Pending(
+        state["embed_tokens.weight"] = Pending(
             (vocab_size, old.shape[1]),
             old.dtype,
             lambda: F.pad(old.make().cpu(), (0, 0, 0, new_rows)),
         )
-    head = "score.weight" if model.lm_head is None else "lm_head.weight"
-    tensors = {f"model.{key}": x for key, x in state.items() if key not in _HEADS}
-    if model.lm_head is None or not model.config.tied:
-        tensors[head] = state[head]
-    return tensors
+    if model.lm_head is not None:
+        state.pop("score.weight", None)
+        if model.config.tied:
+            del state["lm_head.weight"]
+    if isinstance(model, FamilyModel):
+        return for_files(model, state)
+    return {key if key in _HEADS else f"model.{key}": x for key, x in state.items()}
 
 
 def _write_adapter(model: Transformer, base: str, tokenizer: Tokenizer, folder: Path) -> None:
     state = model.state_dict()
-    tensors = {f"model.{key}": x for key, x in state.items() if ".lora_" in key}
+    tensors = {peft_name(model, key): x for key, x in state.items() if ".lora_" in key}
     if model.lm_head is None:
         tensors["score.weight"] = state["score.weight"]
     folder.mkdir(exist_ok=True)
@@ -182,7 +176,7 @@ def _write_adapter(model: Transformer, base: str, tokenizer: Tokenizer, folder: 
         tokenizer.save(folder)  # or a run that goes on from here would take the base's
 
 
-def _write_weights(tensors: dict[str, _Pending], folder: Path) -> None:
+def _write_weights(tensors: dict[str, Pending], folder: Path) -> None:
     split = split_state_dict_into_shards_factory(
         tensors,
         get_storage_size=lambda tensor: tensor.nbytes,
@@ -196,7 +190,7 @@ def _write_weights(tensors: dict[str, _Pending], folder: Path) -> None:
         ranks.first(_write_json, folder / "model.safetensors.index.json", index)
 
 
-def _write_safetensors(path: Path, tensors: dict[str, _Pending]) -> None:
+def _write_safetensors(path: Path, tensors: dict[str, Pending]) -> None:
     """One tensor at a time, where the library would need the whole file's in host memory."""
     ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)  # so all align
     if ranks.world.rank > 0:  # only sends its parts
@@ -213,7 +207,8 @@ def _write_safetensors(path: Path, tensors: dict[str, _Pending]) -> None:
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for _, x in ordered:
-            file.write(x.make().to("cpu", x.dtype).contiguous().view(torch.uint8).numpy().data)
+            flat = x.make().to("cpu", x.dtype).contiguous().flatten()
+            file.write(flat.view(torch.uint8).numpy().data)
 
 
 def _write_json(path: Path, value: dict[str, Any]) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from infra.errors import UsageError
 from infra.hf.adapter import base_of, find_adapter
+from infra.hf.family_check import checked_config
 from infra.storage.model_files import ModelFiles
 from model import Config, Rope
 
@@ -34,10 +35,17 @@ def read_config(name: str) -> Config:
     """The architecture of the model in a folder, at a URL or on the hub."""
     raw = raw_config(name)
     try:
+        if not is_native(raw):
+            return checked_config(raw)
         _check_supported(raw)
         return _config(_DEFAULTS[raw["model_type"]] | raw)
-    except _Refused as error:
-        raise UsageError(f"{base_of(name)}/config.json: {error}") from None
+    except (_Refused, UsageError) as error:
+        raise UsageError(f"{base_of(name)}/config.json: {error}") from error.__cause__
+
+
+def is_native(raw: dict[str, Any]) -> bool:
+    """Whether model.py has the architecture. Other families' blocks come from transformers."""
+    return raw.get("model_type") in list(_DEFAULTS)
 
 
 def raw_config(name: str) -> dict[str, Any]:
@@ -56,6 +64,8 @@ def scores_at_end_token(name: str) -> bool:
     if adapter := find_adapter(name):
         return adapter.is_ours
     raw = raw_config(name)
+    if not is_native(raw):
+        return raw.keys() >= {"score_at", "torch_dtype", "dtype"}
     marked = "score_at" in raw or "transformers_version" not in raw  # as it first was
     return marked and raw.keys() >= {"torch_dtype", "dtype", "rope_theta", "rope_parameters"}
 
@@ -75,9 +85,7 @@ def rope_parameters(raw: dict[str, Any]) -> dict[str, Any]:
 
 
 def _check_supported(raw: dict[str, Any]) -> None:
-    kind, activation = raw.get("model_type"), raw.get("hidden_act", "silu")
-    if kind not in list(_DEFAULTS):
-        raise _Refused(f"model_type {kind!r} is not supported; use one of {', '.join(_DEFAULTS)}")
+    activation = raw.get("hidden_act", "silu")
     if raw.get("quantization_config"):
         raise _Refused("it has a quantization_config; use the model's unquantised release")
     if activation not in ("silu", "swish"):

@@ -1,5 +1,6 @@
-"""The tensors in a model's or an adapter's files, listed without being read."""
+"""The tensors in a model's or an adapter's files, each read or made only when it is needed."""
 
+import math
 import pickle
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
@@ -31,6 +32,19 @@ class Stored:
     shape: tuple[int, ...]
     dtype: str
     read: Callable[[], Tensor]  # may be a view of the memory-mapped file
+
+
+@dataclass(frozen=True)
+class Pending:
+    """A tensor that is made only when its turn to be written comes."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    make: Callable[[], Tensor]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 Tensors = dict[str, Stored]  # by `Transformer`'s names

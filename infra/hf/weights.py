@@ -14,12 +14,15 @@ from torch.overrides import TorchFunctionMode
 
 from infra.accel.compute import Compute
 from infra.accel.lora import Lora, adapters, add_adapters, initial_weight, targeted
-from infra.accel.quantize import checked_product, make_int8, quantize
+from infra.accel.quantize import Int8Linear, checked_product, make_int8, quantize
 from infra.accel.rounding_cells import spread_in_cells
 from infra.dist import dtensors, ranks
-from infra.dist.matrices import is_matrix
-from infra.errors import UsageError, notify
+from infra.dist.matrices import matrix_test
+from infra.errors import UsageError, notify, require
 from infra.hf.adapter import find_adapter
+from infra.hf.family_config import FamilyConfig
+from infra.hf.family_model import FamilyModel
+from infra.hf.family_tensors import family_skeleton, from_files, random_tensors
 from infra.hf.model_config import raw_config, read_config
 from infra.hf.tensor_files import Tensors, list_tensors, plain_key, some
 from infra.storage.progress import progress
@@ -107,8 +110,15 @@ def _tensors(name: str) -> Tensors:
 # Whether that fits the config
 
 
-def _checked(name: str, head: str, from_scratch: bool = False) -> tuple[Config, Tensors | None]:
+def _checked(
+    name: str, head: str, from_scratch: bool = False, loading: bool = False
+) -> tuple[Config, Tensors | None]:
     config, adapter, tp = read_config(name), find_adapter(name), ranks.world.layout.tp
+    require(
+        tp == 1 or not isinstance(config, FamilyConfig),
+        f"--tp splits only the blocks of Llama, Mistral and Qwen, not those of {redact(name)}; "
+        "leave it out, and the ranks shard the model with FSDP",
+    )
     if config.num_kv_heads % tp:
         raise UsageError(
             f"--tp {tp} cannot split the {config.num_kv_heads} key/value heads of {redact(name)}; "
@@ -125,6 +135,14 @@ def _checked(name: str, head: str, from_scratch: bool = False) -> tuple[Config, 
             f"{base} has no weights (model.safetensors, pytorch_model.bin or an index of shards); "
             "add them, or pass --from-scratch to start from random ones"
         )
+    if isinstance(config, FamilyConfig):
+        tensors, unused = from_files(config, tensors)
+        added, also_unused = from_files(config, added) if added else ({}, [])
+        if loading and (unused := unused + also_unused):
+            notify(
+                f"{redact(name)}: only the text model is loaded and exported, which leaves out "
+                f"{some(unused)}."
+            )
     if adapter:
         adapter.check(added, _skeleton(config, lm_head=False), head == "lm")
     tensors |= added
@@ -135,7 +153,8 @@ def _checked(name: str, head: str, from_scratch: bool = False) -> tuple[Config, 
         _check_scalar_head(name, tensors, required=head == "scalar")
     if config.tied and _EMBEDDING not in tensors and _LM_HEAD in tensors:
         tensors[_EMBEDDING] = tensors.pop(_LM_HEAD)
-    _check_tensors(base, config, {k: tensors[k] for k in tensors if k == _SCORE or k not in added})
+    full = {key: x for key, x in tensors.items() if key == _SCORE or key not in added}
+    _check_tensors(base, config, full, head == "lm")
 
     both = head == "lm" and config.tied and _LM_HEAD in tensors
     if both and not torch.equal(tensors[_LM_HEAD].read(), tensors[_EMBEDDING].read()):
@@ -167,16 +186,18 @@ def _check_scalar_head(name: str, tensors: Tensors, required: bool) -> None:
         raise UsageError(f"{name}: the scalar head has a bias, {bias.key}; give one without")
 
 
-def _check_tensors(name: str, config: Config, tensors: Tensors) -> None:
-    shapes = {key: tuple(x.shape) for key, x in _skeleton(config, True).state_dict().items()}
+def _check_tensors(name: str, config: Config, tensors: Tensors, as_lm: bool) -> None:
+    state = _skeleton(config, True).state_dict()
+    shapes = {key: tuple(x.shape) for key, x in state.items()}
+    optional = {_LM_HEAD, _SCORE} | (set() if as_lm else {"lm_head.bias"})
     shapes[_SCORE] = (1, config.hidden_size)
     fix = "config.json and the weights must come from the same model"
-    if missing := shapes.keys() - tensors.keys() - {_LM_HEAD, _SCORE}:
+    if missing := shapes.keys() - tensors.keys() - optional:
         raise UsageError(f"{name}: the weights lack {some(missing)}; {fix}")
     if stray := [x.key for key, x in tensors.items() if key not in shapes]:
         raise UsageError(f"{name}: config.json has no place for {some(stray)}; {fix}")
     for key, x in tensors.items():
-        if x.dtype not in _FLOATS:
+        if x.dtype not in _FLOATS and (key == _SCORE or state[key].is_floating_point()):
             raise UsageError(f"{x.file}: {x.key} is {x.dtype}; use the model's unquantised release")
         if x.shape != shapes[key]:
             raise UsageError(
@@ -199,6 +220,8 @@ class _SkipInit(TorchFunctionMode):
 
 def _skeleton(config: Config, lm_head: bool) -> Transformer:
     """A model with shapes but no memory, and one of the two heads."""
+    if isinstance(config, FamilyConfig):
+        return family_skeleton(config, lm_head)
     with torch.device("meta"), _SkipInit():
         return Transformer(config, lm_head=lm_head, scalar_head=not lm_head)
 
@@ -212,15 +235,39 @@ def _load(
     lora: Lora | None,
     int8: bool,
 ) -> Transformer:
-    config, tensors = _checked(name, head, from_scratch)
+    config, tensors = _checked(name, head, from_scratch, loading=True)
+    if isinstance(config, FamilyConfig):
+        tensors = tensors or random_tensors(config)
     if adapter := find_adapter(name):
         lora = adapter.lora_for(tensors or {})  # never merged: 16 bits would round it away
         notify(adapter.describe(trainable))
     model = _structure(_skeleton(config, head == "lm"), compute, trainable, lora, int8)
+    if isinstance(model, FamilyModel):
+        _note_differences(name, model, compute, trainable, int8)
     _fill(model, name, tensors, compute)
     for layer in adapters(model).values() if adapter and trainable else ():
         layer.keep_start()
     return model
+
+
+def _note_differences(
+    name: str, model: FamilyModel, compute: Compute, trains: bool, int8: bool
+) -> None:
+    """What was asked for, by a flag or by config.json, and does not reach this model."""
+    config, has_code = model.config, raw_config(name).get("auto_map")
+    name, raw = redact(name), json.loads(config.source)
+    if has_code:
+        notify(f"{name}: its own code (auto_map) is not run; transformers' {config.kind} is.")
+    if compute.compile:
+        notify(f"--compile has no effect on {name}, whose blocks are those of transformers.")
+    if config.max_positions < raw.get("max_position_embeddings", 0):
+        notify(f"{name} is limited to {config.max_positions} positions, since {config.limit}.")
+    if trains and raw.get("output_router_logits"):
+        notify(f"{name}: output_router_logits has no effect; there is no load-balancing loss.")
+    if model.stacked and trains and adapters(model):
+        notify(f"{name}: LoRA does not reach the experts, which stay frozen.")
+    if model.stacked and (int8 or (trains and "rollout" in compute.quantize)):
+        notify(f"{name}: --quantize does not reach the experts, which hold most weights.")
 
 
 def _structure(
@@ -234,11 +281,15 @@ def _structure(
     if lora:
         with torch.device("meta"), _SkipInit():
             add_adapters(model, lora)
+    is_matrix, is_family = matrix_test(model), isinstance(model, FamilyModel)
     for key, empty in list(model.named_parameters()):
         trains = trainable and (lora is None or key == _SCORE or ".lora_" in key)
         dtype = compute.torch_param_dtype if trains else compute.torch_dtype
         # Too small for rounding to save anything.
         if key == _SCORE or key.endswith("norm.weight") or (trains and empty.ndim == 1):
+            dtype = torch.float32
+        # A family's norms have any name, and its blocks may use a small weight in float32.
+        if is_family and not (is_matrix(key) or ".lora_" in key or _is_scale(model, key)):
             dtype = torch.float32
         if empty.is_floating_point():
             weight = torch.empty(empty.shape, dtype=dtype, device="meta")
@@ -248,9 +299,13 @@ def _structure(
 
 def _fill(model: Transformer, name: str, tensors: Tensors | None, compute: Compute) -> Transformer:
     """Give a skeleton its weights, one at a time: stored ones, or random ones for None."""
-    raw = raw_config(name)
+    raw, is_matrix = raw_config(name), matrix_test(model)
+    buffers = dict(model.named_buffers()) if isinstance(model, FamilyModel) else {}
+    buffers |= {key: x.read() for key, x in (tensors or {}).items() if key in buffers}
+    _put_buffers(model, buffers, compute)  # before a twin is copied
     if ranks.world.mesh is not None:
         _spread(model, compute)
+        _put_buffers(model, buffers, compute)
     for key, value in _values(model, tensors, raw, compute):
         _put(model, key, value, compute.load_device(key))
         weight, dtype = model.get_parameter(key), compute.torch_dtype
@@ -288,12 +343,24 @@ def _values(
             yield key, initial_weight(key, empty.shape, generator)
         elif key == _SCORE and key not in (tensors or {}):
             yield key, torch.zeros(empty.shape)
-        elif not key.endswith(".scale"):  # which comes with its weight
+        elif not _is_scale(model, key):  # which comes with its weight
             value = _random(stored, empty.shape, raw) if tensors is None else tensors[stored].read()
             if empty.dtype == torch.int8:
                 value, scale = quantize(value.to(compute.torch_device), compute.torch_dtype)
                 yield key.removesuffix("weight") + "scale", scale
             yield key, value
+
+
+def _is_scale(model: Transformer, key: str) -> bool:
+    module, _, leaf = key.rpartition(".")
+    return leaf == "scale" and isinstance(model.get_submodule(module), Int8Linear)
+
+
+def _put_buffers(model: Transformer, buffers: dict[str, Tensor], compute: Compute) -> None:
+    for key, value in buffers.items():
+        module, _, leaf = key.rpartition(".")
+        own = value.to(compute.load_device(key), model.get_buffer(key).dtype, copy=True)
+        setattr(model.get_submodule(module), leaf, own)
 
 
 def _put(model: Transformer, key: str, value: Tensor, device: torch.device) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from data import Batch, Sample, pack
 from generate import Response, Sampling, completes, next_tokens
 from infra.accel.graph_decode import Capture, Step
+from infra.errors import require
 from infra.retired.decode import DecodeAttention, Layout, torch_decode
 from kernels.logits import float32_head
 from model import Attend, Output, Transformer, tree_attention
@@ -191,6 +192,10 @@ def generate_in_lockstep(
 ) -> list[Response]:
     """`generate`, for a model that was given a `new_cache`."""
     assert model.lm_head is not None and (decode or not sampling.stop)
+    require(
+        not hasattr(model.config, "windows"),  # per layer, which that cache would ignore
+        "a model's `new_cache` serves only Llama, Mistral and Qwen; plug in a `new_pool` instead",
+    )
     device, limit = model.device, sampling.max_new_tokens
     prompt_of = [prompt for prompt in prompts for _ in range(group_size)]
     rows = torch.arange(len(prompt_of), device=device)  # [B] the responses still in the cache

@@ -274,7 +274,7 @@ def test_a_bin_file_that_holds_other_things_is_refused(folder, content, cause):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "gpt2"}, "model_type 'gpt2'"),
+        ({"model_type": "llama9"}, "model_type 'llama9'"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type 'dynamic'"),

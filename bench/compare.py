@@ -35,7 +35,7 @@ from kernels import onednn
 class Args:
     work: tuple[WorkName, ...] = ("grpo", "dpo", "ppo", "grpo-long")  # The workloads to run.
     model: str = MODEL  # Hub id or folder.
-    steps: Size = 3  # Steps per process. The first is not counted.
+    steps: Size = 3  # Steps per process. The first is counted only if it is alone.
     repeats: Size = 2  # Processes per side.
     only: Literal["ours", "trl"] | None = None  # Run one side.
     head_skip: bool = True  # On a CPU, also time TRL with its head off the prompts, as on a GPU.
@@ -121,8 +121,6 @@ def measure(
 
 
 def main(args: Args, flags: list[str]) -> None:
-    if args.steps < 2:
-        raise UsageError("--steps must be 2 or more, since the first is not counted")
     setting, date = {"model": args.model, "machine": machine()}, time.strftime("%Y-%m-%d %H:%M")
     results, model = earlier_results(args.reuse, setting), local_model(args.model)
     out = args.out or Path(time.strftime("runs/bench/compare-%Y%m%d-%H%M%S.json"))

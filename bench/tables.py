@@ -48,8 +48,8 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
 
 
 def warm(runs: Sequence[Result], measure: Callable[[Result, int], float]) -> list[float]:
-    """A number from each step but the first, which also allocates the optimiser's state."""
-    return [measure(run, step) for run in runs for step in range(1, len(run.seconds))]
+    """A number from each step. The first of several is left out: it also allocates memory."""
+    return [measure(r, step) for r in runs for step in range(1, len(r.seconds)) or [0]]
 
 
 def step_seconds(runs: Sequence[Result]) -> list[float]:
@@ -110,7 +110,7 @@ def comparison(results: Results, config: Config, rate: float) -> str:
     second = ["Work", "Side", *PHASES, "other", "Response tokens"]
     second += ["Matmul share: step", "Matmul share: update"]
     legend = (
-        "Medians over steps and repeats, without each run's first step; phases are in seconds. "
+        "Medians over steps and repeats, without the first of several; phases are in seconds. "
         f"Shares are useful FLOPs over the measured matmul rate, {rate / 1e9:,.0f} GFLOP/s. "
         f"{FORMULA}\n"
     )

@@ -10,7 +10,7 @@ from model import Config
 
 FORMULA = (
     "A forward pass is F = 2·N·T + 4·L·H·D·A + 2·V·d·n FLOPs, for N weights in the blocks' "
-    "matrices, T unique tokens (a prompt once, no padding), L layers of H heads of size D, A "
+    "matrices, T unique tokens (shared ones once, no pads), L layers of H heads of size D, A "
     "query-key pairs that are not masked, and a V x d head on n response tokens. Generation and "
     "the reference are F each and the update 3F; PPO's critic and reward model have no last term."
 )
@@ -32,10 +32,11 @@ def forward_flops(c: Config, lengths: Lengths, lm_head: bool = True) -> int:
     return blocks + lm_head * 2 * c.vocab_size * c.hidden_size * targets
 
 
-def useful_flops(c: Config, script: str, lengths: Lengths) -> tuple[int, int]:
-    """Of the whole step, and of its update."""
-    policy = forward_flops(c, lengths)
-    scalar = forward_flops(c, lengths, lm_head=False) if script == "ppo" else 0
+def useful_flops(c: Config, script: str, lengths: Lengths, preamble: int = 0) -> tuple[int, int]:
+    """Of the whole step, and of its update. All prompts open with the same `preamble` tokens."""
+    again = forward_flops(c, [(preamble, [])] * (len(lengths) - 1))
+    policy = forward_flops(c, lengths) - again
+    scalar = forward_flops(c, lengths, lm_head=False) - again if script == "ppo" else 0
     update = 3 * (policy + scalar)
     return update + policy * (1 if script == "dpo" else 2) + 2 * scalar, update
 

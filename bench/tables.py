@@ -12,7 +12,7 @@ import torch
 
 from bench.flops import FORMULA, useful_flops
 from bench.runs import Result
-from bench.workloads import WORKLOADS
+from bench.workloads import WORKLOADS, Workload
 from infra.accel.compute import Compute
 from model import Config
 
@@ -65,9 +65,9 @@ def _headline(runs: Sequence[Result]) -> tuple[float, float, float]:
     return median(step_seconds(runs)), max(run.memory for run in runs), startup
 
 
-def _details(runs: Sequence[Result], script: str, config: Config, rate: float) -> list[str]:
+def _details(runs: Sequence[Result], work: Workload, config: Config, rate: float) -> list[str]:
     def shares(run: Result, step: int) -> tuple[float, float]:
-        whole, update = useful_flops(config, script, run.lengths[step])
+        whole, update = useful_flops(config, work.script, run.lengths[step], work.preamble)
         return whole / run.seconds[step] / rate, update / run.phases[step]["update"] / rate
 
     rest = warm(runs, lambda run, step: run.seconds[step] - sum(run.phases[step].values()))
@@ -99,7 +99,7 @@ def comparison(results: Results, config: Config, rate: float) -> str:
                 [work, name, f"{seconds:.2f}", spread, f"{memory:.2f}", first_step, *ratios]
             )
             if not WORKLOADS[work].places:
-                details.append([work, name, *_details(runs, WORKLOADS[work].script, config, rate)])
+                details.append([work, name, *_details(runs, WORKLOADS[work], config, rate)])
             notes.append(f"- {work}, {SIDES[side]}: {runs[0].settings}\n")
         # Only reused figures can differ: from another number of steps, or other random draws.
         drawn = {json.dumps(run.lengths) for runs in sides.values() for run in runs}

@@ -64,6 +64,15 @@ def test_flops_count_a_shared_prompt_once(tiny_lm):
     assert forward_flops(c, [(20, [7, 1, 3])], lm_head=False) == expected
 
 
+def test_flops_count_a_preamble_once(tiny_lm):
+    c, batch = read_config(tiny_lm), pack([Sample([1] * 20 + [i] * 3, [2] * 5) for i in (3, 4, 5)])
+    per_pair = 4 * c.num_layers * c.num_heads * c.head_dim
+    per_token = forward_flops(c, [(1, [1])], lm_head=False) - per_pair
+    forward = per_token * len(batch.tokens) + per_pair * (batch.positions + 1).sum()
+    forward += 2 * c.vocab_size * c.hidden_size * len(batch.targets)
+    assert useful_flops(c, "grpo", [(23, [5])] * 3, preamble=20)[1] == 3 * forward
+
+
 def test_our_side_runs_and_reuses_the_peers_figures(tiny_lm, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(compare, "matmul_rate", lambda *_: 1e11)
     peer = Result(9.0, 1.0, [5.0] * 2, [{"update": 4.0}] * 2, [WORKLOADS["dpo"].lengths] * 2, "")

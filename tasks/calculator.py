@@ -14,7 +14,7 @@ SETTINGS = {
     "tools": __file__,
     "chat_template": "chatml-tools",  # SmolLM2's own has no place for tools
     "max_new_tokens": 96,
-    "grpo": {"steps": 20, "batch_size": 6, "lr": 1e-5, "kl_coeff": 0.0, "eval_group_size": 2},
+    "grpo": {"steps": 12, "batch_size": 6, "lr": 1e-5, "kl_coeff": 0.0, "eval_group_size": 2},
     "ppo": {"steps": 20, "batch_size": 32, "lr": 1e-5, "kl_coeff": 0.0, "critic_lr": 1e-4},
 }
 

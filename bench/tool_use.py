@@ -33,10 +33,10 @@ _LR, _NEW_TOKENS = 1e-6, 96
 class Args:
     parts: tuple[Literal["trl", "sleep"], ...] = ("trl", "sleep")  # What to measure.
     model: str = MODEL  # Hub id or folder of a ChatML model.
-    steps: Size = 2  # Steps per side. Beside TRL the first is not counted.
-    prompts: Size = 2  # Per step.
+    steps: Size = 1  # Steps per side. Beside TRL, the first counts only if it is alone.
+    prompts: Size = 6  # Per step, as in the task.
     group_size: Size = 8  # Episodes per prompt.
-    kl_coeff: NonNegative = 0.04  # Beside TRL. At 0 we also skip the groups that have no signal.
+    kl_coeff: NonNegative = 0.0  # Beside TRL. At 0, the task's, we skip groups with no signal.
     peer_micro_batch: Size = 2  # TRL's episodes per pass.
     longest_sleep: NonNegative = 20.0  # Seconds.
 
@@ -92,29 +92,30 @@ def trl(args: Args) -> dict[str, Any]:
 
 def beside_trl(args: Args) -> str:
     (metrics, samples), theirs = ours(args, f"--kl-coeff {args.kl_coeff}"), trl(args)
-    lengths = [(len(s["prompt_ids"]), [len(s["response_ids"])]) for s in samples if s["step"] > 1]
+    cold = int(args.steps > 1)  # steps that are left out
+    samples, metrics = [s for s in samples if s["step"] > cold], metrics[cold:]
+    timed = list(zip(theirs["seconds"], theirs["phases"], strict=True))[cold:]
     sides = {
         "ours": (
-            [(m["seconds"], m["seconds/generate"]) for m in metrics[1:]],
-            lengths,
+            [(m["seconds"], m["seconds/generate"]) for m in metrics],
+            [(len(s["prompt_ids"]), [len(s["response_ids"])]) for s in samples],
             metrics[-1].get("peak_gpu_memory_gib") or metrics[-1]["peak_memory_gib"],
         ),
         theirs["settings"]: (
-            [(s, p["generate"]) for s, p in zip(theirs["seconds"], theirs["phases"], strict=True)][
-                1:
-            ],
-            [pair for step in theirs["lengths"][1:] for pair in step],
+            [(seconds, phases["generate"]) for seconds, phases in timed],
+            [pair for step in theirs["lengths"][cold:] for pair in step],
             theirs["memory"],
         ),
     }
-    rows, own = [], median(m["seconds"] for m in metrics[1:])
+    rows, own = [], median(m["seconds"] for m in metrics)
     for side, (times, tokens, memory) in sides.items():
         step, generate = map(median, zip(*times, strict=True))
         prompt, episode = fmean(p for p, _ in tokens), fmean(e for _, [e] in tokens)
         numbers = f"{step:.1f}", f"{generate:.1f}", f"{prompt:.0f}", f"{episode:.0f}"
         rows.append([side, *numbers, f"{memory:.1f}", f"{step / own:.1f}x"])
     header = ["Side", "s/step", "Generate", "Prompt tokens", "Episode tokens", "Peak GiB"]
-    return table([*header, "Our speed"], rows)
+    skipped = 0 if args.kl_coeff else fmean(m["no_signal"] for m in metrics)
+    return table([*header, "Our speed"], rows) + f"\nWe skipped {skipped:.0%} of the groups.\n"
 
 
 def sleeping(args: Args) -> str:
@@ -131,8 +132,6 @@ def sleeping(args: Args) -> str:
 
 
 def main(args: Args) -> None:
-    if "trl" in args.parts and args.steps < 2:
-        sys.exit("--steps must be 2 or more, since the first is not counted")
     print(f"{args.model} on {machine()}\n")
     for part in args.parts:
         print({"trl": beside_trl, "sleep": sleeping}[part](args), flush=True)

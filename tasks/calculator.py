@@ -15,7 +15,8 @@ SETTINGS = {
     "chat_template": "chatml-tools",  # SmolLM2's own has no place for tools
     "max_new_tokens": 96,
     "grpo": {"steps": 12, "batch_size": 6, "lr": 1e-5, "kl_coeff": 0.0, "eval_group_size": 2},
-    "ppo": {"steps": 20, "batch_size": 32, "lr": 1e-5, "kl_coeff": 0.0, "critic_lr": 1e-4},
+    "ppo": {"steps": 10, "batch_size": 24, "lr": 1e-5, "kl_coeff": 0.0, "critic_lr": 1e-4}
+    | {"update_epochs": 1, "gae_lambda": 1.0},  # the call is many tokens before the reward
 }
 
 

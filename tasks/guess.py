@@ -9,9 +9,9 @@ import re
 
 SETTINGS = {
     "env": f"{__file__}:Game",
-    "max_new_tokens": 96,
-    "grpo": {"steps": 30, "batch_size": 6, "lr": 1e-5, "kl_coeff": 0.01, "eval_group_size": 4},
-    "ppo": {"steps": 30, "batch_size": 36, "lr": 1e-5, "kl_coeff": 0.01, "critic_lr": 1e-4},
+    "max_new_tokens": 64,
+    "grpo": {"steps": 12, "batch_size": 4, "lr": 1e-5, "kl_coeff": 0.0, "eval_group_size": 2},
+    "ppo": {"steps": 12, "batch_size": 36, "lr": 1e-5, "kl_coeff": 0.0, "critic_lr": 1e-4},
 }
 TRIES = 3
 

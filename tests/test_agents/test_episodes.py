@@ -439,11 +439,11 @@ def test_halving_wins_the_game_for_seven_secrets_of_nine():
         low, high = 1, 9
         for tries in itertools.count(1):
             hint, reward = game.get_reply(f"{(low + high) // 2}.")
-            assert reward == 0 and tries <= 3
+            assert reward == 0.1 and tries <= 3
             if hint is None:
                 break
             middle = (low + high) // 2
             low, high = (middle + 1, high) if hint == "Higher." else (low, middle - 1)
         wins += game.get_reward()
     game.reset(1)
-    assert wins == 7 and game.get_reply("1 2 3") == ("Answer with one number only.", -0.1)
+    assert wins == 7 and game.get_reply("1 2 3") == ("Answer with one number only.", 0)

@@ -13,13 +13,17 @@ unchanged = { [ "$(origin $(1))" = file ] || [ "$($(1))" = "$(call saved,$(1),un
 REMAKE := $(shell $(foreach name,$(SETTINGS),$(call unchanged,$(name)) &&) \
 	.venv/bin/python $(IS_RECENT) 2>/dev/null || echo empty-venv)
 
-.PHONY: run test quick lint empty-venv
+.PHONY: run test slow quick lint empty-venv
 
 run: .venv/.run
 	.venv/bin/python ppo.py $(ARGS)
 
 test: .venv/.test
-	.venv/bin/python -m pytest -q -n 2 --dist loadfile
+	.venv/bin/python -m pytest -q -n 2 --dist loadfile -m "not slow"
+
+# The longest checks of bench/ itself, which would take CI past 20 minutes on a slow machine.
+slow: .venv/.test
+	.venv/bin/python -m pytest -q -n 2 --dist loadfile -m slow tests/test_benchmarks
 
 # The maths, the model and the layout: what an edit to a script is likeliest to break.
 quick: .venv/.test

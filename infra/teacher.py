@@ -41,7 +41,7 @@ class TeacherArgs:
     # For the teacher alone, in place of --system-prompt and before a row's own system text.
     teacher_system_prompt: str | None = None
     # What the teacher reads in place of the user's last message, with the row's columns in braces,
-    # as in "{prompt} The answer is {answer}."
+    # as in "{prompt} The answer is {answer}".
     teacher_prompt: str | None = None
 
     def __post_init__(self) -> None:

@@ -20,6 +20,7 @@ def in_this_process(section, args):
     return "FAILED" if ended.value.code else "passed"
 
 
+@pytest.mark.slow
 def test_every_section_fills_its_table(capfd, monkeypatch):
     if not torch.cuda.is_available():  # only a new process can be kept from a GPU
         monkeypatch.setattr(gpu, "_run_apart", in_this_process)

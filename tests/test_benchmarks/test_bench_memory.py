@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import pytest
 import torch
 from pytest import approx
 from scripts import ROOT
@@ -47,6 +48,7 @@ print(json.dumps([predict(job) for job in (plain, tune, sharded)]))
 """
 
 
+@pytest.mark.slow
 def test_predictions_for_a_gpu_have_the_bytes_per_weight_worked_by_hand(tmp_path):
     weights = config(tmp_path, 4096, 2)
     plain, torchtune, sharded = json.loads(output("-c", PREDICT, str(tmp_path)))
@@ -60,6 +62,7 @@ def test_predictions_for_a_gpu_have_the_bytes_per_weight_worked_by_hand(tmp_path
     assert 8 * weights / 8 + 2 * 7 * 4096**2 < sharded[0] < plain[0] / 2  # and a whole block
 
 
+@pytest.mark.slow
 def test_a_prediction_is_within_15_percent_of_the_memory_that_a_real_run_takes(tmp_path):
     weights = config(tmp_path, 1024, 4)
     line = f"--script dpo --model {tmp_path} --prompt-len 4 --response-len 4 --cpu --measure"

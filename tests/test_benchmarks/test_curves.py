@@ -15,6 +15,7 @@ def args(tiny_lm, tmp_path, monkeypatch):
     return curves.Args(seeds=(1,), model=str(tiny_lm), out=tmp_path / "curves.json", **small)
 
 
+@pytest.mark.slow
 def test_dpo_follows_trls_curve_and_is_not_run_twice(args, capsys, monkeypatch):
     pytest.importorskip("trl")
     args = replace(args, scripts=("dpo",))
@@ -35,6 +36,7 @@ def test_dpo_follows_trls_curve_and_is_not_run_twice(args, capsys, monkeypatch):
         curves.main(replace(args, steps=4))
 
 
+@pytest.mark.slow
 def test_grpo_and_trl_see_the_same_prompts(args):
     pytest.importorskip("trl")
     record, failed = curves.measure(replace(args, scripts=("grpo",), steps=2))

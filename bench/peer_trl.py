@@ -88,9 +88,8 @@ def common_settings(spec: Spec) -> dict[str, Any]:
     } | spec["options"]
 
 
-def grpo(spec: Spec, tokenizer: Any, watch: Stopwatch) -> Any:
-    reward = runpy.run_path(spec["reward"].rpartition(":")[0])["reward"]
-    config = trl.GRPOConfig(
+def grpo_config(spec: Spec) -> Any:
+    return trl.GRPOConfig(
         **common_settings(spec),
         max_steps=spec["steps"],
         num_generations=spec["group_size"],
@@ -102,7 +101,11 @@ def grpo(spec: Spec, tokenizer: Any, watch: Stopwatch) -> Any:
         pad_to_multiple_of=None,
         model_init_kwargs=_SETUP["loading"](spec, trained=True),
     )
-    rows = Dataset.from_list(spec["rows"])
+
+
+def grpo(spec: Spec, tokenizer: Any, watch: Stopwatch) -> Any:
+    reward = runpy.run_path(spec["reward"].rpartition(":")[0])["reward"]
+    config, rows = grpo_config(spec), Dataset.from_list(spec["rows"])
     lora = _SETUP["lora_config"](spec)
     trainer: Any = trl.GRPOTrainer(
         spec["model"], reward, config, rows, processing_class=tokenizer, peft_config=lora

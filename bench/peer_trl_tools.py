@@ -28,17 +28,7 @@ def main() -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(spec["model"])
     tokenizer.chat_template = (_ROOT / "infra/text/chatml_tools.jinja").read_text(encoding="utf-8")
     tokenizer.response_template = qwen3_template  # which reads the same call syntax
-    config = trl.GRPOConfig(
-        **_PEER["common_settings"](spec),
-        max_steps=spec["steps"],
-        num_generations=spec["group_size"],
-        max_completion_length=spec["new_tokens"],
-        beta=spec["kl_coeff"],
-        disable_dropout=True,
-        shuffle_dataset=False,
-        pad_to_multiple_of=None,
-        model_init_kwargs=setup["loading"](spec, trained=True),
-    )
+    config = _PEER["grpo_config"](spec)
     rows = Dataset.from_list(spec["rows"])
     rows.set_transform(lambda batch: batch | {"prompt": list(map(json.loads, batch["prompt"]))})
     tools = [calculator.add, calculator.subtract, calculator.multiply]

@@ -169,36 +169,45 @@ def run_peer(
     micro_batch = min(rows, micro_batch or (on_cpu and work.peer_micro_batch) or rows)
     if rows % micro_batch:
         sys.exit(f"--peer-micro-batch {micro_batch} must divide the step's {rows} rows")
+    spec = {
+        "script": work.script,
+        "model": job.model,
+        "reward": job.reward,
+        "rows": _read(job.data),
+        "lengths": lengths,
+        "steps": job.steps,
+        "batch": rows,
+        "micro_batch": micro_batch,
+        "group_size": work.group_size,
+        "new_tokens": work.new_tokens,
+        "temperature": work.temperature,
+        "kl_coeff": work.kl_coeff,
+        "lr": _LR,
+        "bf16": compute.torch_dtype.itemsize == 2,
+        "head_skip": head_skip,
+        "onednn": onednn,
+        "options": options,
+        "lora_rank": job.lora_rank,
+    }
+    measured = launch_peer(python, peer, spec, keep_memory and on_cpu)
+    measured["settings"] += "; freed memory kept" * (keep_memory and on_cpu)
+    measured["settings"] += f"; {options}" * bool(options)
+    return Result(**measured)
+
+
+def launch_peer(
+    python: Path | str, peer: str, spec: dict[str, Any], keep_memory: bool
+) -> dict[str, Any]:
+    """Run bench/peer_`peer`.py on `spec`, and return the fields of its `Result`."""
     with tempfile.TemporaryDirectory() as folder:
-        spec = {
-            "script": work.script,
-            "model": job.model,
-            "reward": job.reward,
-            "rows": _read(job.data),
-            "lengths": lengths,
-            "steps": job.steps,
-            "batch": rows,
-            "micro_batch": micro_batch,
-            "group_size": work.group_size,
-            "new_tokens": work.new_tokens,
-            "temperature": work.temperature,
-            "kl_coeff": work.kl_coeff,
-            "lr": _LR,
-            "bf16": compute.torch_dtype.itemsize == 2,
-            "head_skip": head_skip,
-            "onednn": onednn,
-            "options": options,
-            "lora_rank": job.lora_rank,
-        }
         Path(folder, "spec.json").write_text(json.dumps(spec))
         env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-        if keep_memory and on_cpu:  # what `infra/accel/allocator.py` does for us
+        if keep_memory:  # what `infra/accel/allocator.py` does for us
             env |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**60)}
         argv, launched = [str(python), "-P", str(ROOT / "bench" / f"peer_{peer}.py")], time.time()
         done = subprocess.run(argv, cwd=folder, env=env, capture_output=True, text=True)
         if done.returncode:
             sys.exit(f"{peer} failed with status {done.returncode}:\n{done.stderr[-4000:]}")
         measured = json.loads(Path(folder, "result.json").read_text())
-    measured["settings"] += "; freed memory kept" * (keep_memory and on_cpu)
-    measured["settings"] += f"; {options}" * bool(options)
-    return Result(startup=measured.pop("first_step_at") - launched, **measured)
+    measured["startup"] = measured.pop("first_step_at") - launched
+    return measured

@@ -17,7 +17,7 @@ from typing import Any, Literal
 
 import tyro
 
-from bench.runs import ROOT, peer_python
+from bench.runs import ROOT, launch_peer, peer_python
 from bench.tables import machine, table
 from bench.workloads import MODEL, local_model
 from infra.accel.compute import Compute
@@ -71,6 +71,7 @@ def trl(args: Args) -> dict[str, Any]:
         "micro_batch": args.peer_micro_batch,
         "group_size": args.group_size,
         "new_tokens": _NEW_TOKENS,
+        "temperature": 1.0,
         "kl_coeff": args.kl_coeff,
         "lr": _LR,
         "bf16": compute.torch_dtype.itemsize == 2,
@@ -79,15 +80,7 @@ def trl(args: Args) -> dict[str, Any]:
         "options": {},
         "lora_rank": 0,
     }
-    env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    env |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**60)}  # as we give ourselves
-    argv = [str(peer_python("grpo")), "-P", str(ROOT / "bench" / "peer_trl_tools.py")]
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "spec.json").write_text(json.dumps(spec))
-        done = subprocess.run(argv, cwd=folder, env=env, capture_output=True, text=True)
-        if done.returncode:
-            sys.exit(f"TRL failed with status {done.returncode}:\n{done.stderr[-4000:]}")
-        return json.loads(Path(folder, "result.json").read_text())
+    return launch_peer(peer_python("grpo"), "trl_tools", spec, keep_memory=True)
 
 
 def beside_trl(args: Args) -> str:
